@@ -1,0 +1,6 @@
+# Everything, at length, for a worker with time to spare.
+keep_going: true
+projections:
+  kernel_experts: all
+generation:
+  max_new_tokens: 64

@@ -1,0 +1,2 @@
+# The checkpoint's own bytes only: no kernel qualification and no model run.
+stages: [structure, projections]

@@ -1,0 +1,1 @@
+# Every stage at its defaults: the gate for a release.

@@ -1,0 +1,1 @@
+"""Kernels under test: loading them, and their adapters."""

@@ -1,0 +1,1 @@
+"""Where a checkpoint's bytes are and what they are called."""

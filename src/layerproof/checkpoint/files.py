@@ -1,0 +1,56 @@
+"""A checkpoint's files, wherever they are."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+# The index of a 281,000-tensor model is about 30 MB; the largest tokenizers are about as much.
+MAX_JSON_BYTES = 256 * 2**20
+
+
+class Files(Protocol):
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        """The size of each file by its name within the checkpoint."""
+
+    def address(self, name: str) -> str:
+        """What a `StoredTensor` in that file has as its `file`."""
+
+    def read(self, file: str, offset: int, length: int) -> bytes:
+        """`file` is a name or an address. Fewer bytes come back only at the file's end."""
+
+
+class LocalFiles:
+    """A folder, read and never written. Links are followed, as the hub's cache is made of them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.sizes = {
+            path.relative_to(self.folder).as_posix(): path.stat().st_size
+            for pattern in ("*", "[!.]*/*.safetensors")
+            for path in sorted(self.folder.glob(pattern))
+            if path.is_file() and not path.name.startswith(".")  # macOS leaves a ._ twin beside each file
+        }
+
+    def address(self, name: str) -> str:
+        return str(self.folder / name)
+
+    def read(self, file: str, offset: int, length: int) -> bytes:
+        with (self.folder / file).open("rb") as stream:
+            stream.seek(offset)
+            return stream.read(length)
+
+
+def read_json(files: Files, name: str) -> dict[str, Any]:
+    """Raises ValueError with the reason if the file is not a JSON object of a sane size."""
+    size = files.sizes[name]
+    if size > MAX_JSON_BYTES:
+        raise ValueError(f"it is {size:,} bytes, over the limit of {MAX_JSON_BYTES:,}")
+    try:
+        data = json.loads(files.read(name, 0, size))  # given bytes, json honours a byte-order mark
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(data, dict):
+        raise ValueError("it is not a JSON object")
+    return data

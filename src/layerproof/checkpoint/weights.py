@@ -1,0 +1,226 @@
+"""A weight is a tensor with the siblings that decode it. Its format follows from them, never from the config."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from layerproof.checkpoint.tensors import FP8_FLOATS, WIDE_FLOATS, StoredTensor
+from layerproof.nvfp4.format import BLOCK
+
+MX_BLOCK = 32
+
+
+class Format(StrEnum):
+    NVFP4 = "nvfp4"
+    MXFP4 = "mxfp4"
+    FP8 = "fp8"
+    PLAIN = "plain"
+    UNSUPPORTED = "unsupported"
+
+
+class Dialect(StrEnum):
+    MODELOPT = "modelopt"
+    COMPRESSED_TENSORS = "compressed-tensors"  # stores its global scales as divisors
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    name: str  # the module's, or the tensor's own for a bias, a KV-cache scale and the like
+    format: Format
+    dialect: Dialect | None = None
+    data: StoredTensor | None = None  # the codes or the values
+    scales: StoredTensor | None = None  # per block; for FP8 also per row or per tensor
+    global_scale: StoredTensor | None = None
+    input_scale: StoredTensor | None = None
+    pre_quant_scale: StoredTensor | None = None  # AWQ: [K], multiplies the input
+    lora_a: StoredTensor | None = None  # SVDQuant: [r, K]; the codes hold what is left of the weight after B @ A
+    lora_b: StoredTensor | None = None  # [N, r]
+    transposed: bool = False  # packed along the second last dimension, as Llama-4's and GPT-OSS's experts are
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        parts = (self.data, self.scales, self.global_scale, self.input_scale, self.pre_quant_scale)
+        return [tensor for tensor in (*parts, self.lora_a, self.lora_b) if tensor is not None]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Decoded: [N, K], or [experts, N, K] for a stack. Empty without data."""
+        if self.data is None:
+            return ()
+        shape = self.data.shape
+        if self.transposed:
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        if self.format in (Format.NVFP4, Format.MXFP4) and self.data.dtype != "F4" and shape:
+            return (*shape[:-1], shape[-1] * 2)
+        return shape
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.shape) == 3 and (self.format is not Format.PLAIN or "experts" in self.name)
+
+    @property
+    def defect(self) -> str | None:
+        """Why it cannot be decoded, reading on from its name; None if it can."""
+        if self.format is Format.UNSUPPORTED:
+            return "is in a format that layerproof does not read"
+        if self.data is None:
+            return "has scales but no weight"
+        if self.format is Format.PLAIN:
+            return None
+        if self.scales is None:
+            return "has no scales"
+        if len(self.shape) not in (2, 3) or 0 in self.shape:
+            return f"is quantised but has the shape {list(self.data.shape)}"
+        *stack, rows, columns = self.shape
+        misfit = f"has scales of {self.scales.dtype} {list(self.scales.shape)} for a weight of {list(self.shape)}"
+        if self.pre_quant_scale is not None and self.pre_quant_scale.shape[-1:] != (columns,):
+            return f"has a pre_quant_scale of {list(self.pre_quant_scale.shape)} for {columns} inputs"
+        if self.lora_a is not None or self.lora_b is not None:
+            a, b = (() if factor is None else factor.shape for factor in (self.lora_a, self.lora_b))
+            if len(a) != 2 or (a[1], b) != (columns, (rows, a[0])):
+                return f"has low-rank factors of {list(b)} and {list(a)} for a weight of {list(self.shape)}"
+        if self.format is Format.FP8:
+            return None if self.fp8_tile else misfit
+        block = BLOCK if self.format is Format.NVFP4 else MX_BLOCK
+        wanted = (*stack, columns // block, rows) if self.transposed else (*stack, rows, columns // block)
+        if columns % block or self.scales.shape != wanted:
+            return misfit
+        if self.format is Format.MXFP4:
+            return None
+        if self.scales.dtype != "F8_E4M3":
+            return misfit
+        if self.global_scale is None:
+            return "has no global scale"
+        for scalar in filter(None, (self.global_scale, self.input_scale)):
+            if scalar.dtype not in WIDE_FLOATS or scalar.numel not in (1, math.prod(stack)):
+                return f"has {scalar.dtype} {list(scalar.shape)} as its {scalar.name.rpartition('.')[2]}"
+        return None
+
+    @property
+    def fp8_tile(self) -> tuple[int, int] | None:
+        """The rows and columns that one scale of an FP8 weight covers; None if the scales fit no tiling."""
+        assert self.scales is not None
+        *stack, rows, columns = self.shape
+        if self.scales.numel in (1, math.prod(stack)):
+            return rows, columns
+        grid = self.scales.shape[len(stack) :]
+        if self.scales.shape[: len(stack)] != tuple(stack) or len(grid) not in (1, 2):
+            return None
+        height, width = _tile_side(rows, grid[0]), _tile_side(columns, grid[1] if len(grid) == 2 else 1)
+        return (height, width) if height and width else None
+
+    def multiplier(self, stored: float) -> float:
+        """A stored NVFP4 global or input scale as the number to multiply by."""
+        if self.dialect is not Dialect.COMPRESSED_TENSORS:
+            return stored
+        return 1 / stored if stored else math.inf
+
+    def unstacked(self) -> list["Weight"]:
+        """Each expert of a sound stack as a matrix named `name[expert]`; any other weight as it is."""
+        if not self.is_stack or self.defect:
+            return [self]
+        return [self.expert(index) for index in range(self.shape[0])]
+
+    def expert(self, index: int) -> "Weight":
+        def pick(tensor: StoredTensor | None) -> StoredTensor | None:
+            return tensor.item(index) if tensor is not None and tensor.shape[:1] == self.shape[:1] else tensor
+
+        shared_by_all = self.pre_quant_scale is None or len(self.pre_quant_scale.shape) == 1
+        return replace(
+            self,
+            name=f"{self.name}[{index}]",
+            data=pick(self.data),
+            scales=pick(self.scales),
+            global_scale=pick(self.global_scale),
+            input_scale=pick(self.input_scale),
+            pre_quant_scale=self.pre_quant_scale if shared_by_all else pick(self.pre_quant_scale),
+        )
+
+
+def _tile_side(length: int, tiles: int) -> int | None:
+    """Tiles are a power of two long and the last may be cut short (576 rows in 128s), or else divide evenly."""
+    if tiles == 0:
+        return None
+    side = 1 << (math.ceil(length / tiles) - 1).bit_length()
+    if tiles > 1 and math.ceil(length / side) == tiles:
+        return side
+    return None if length % tiles else length // tiles
+
+
+# A sibling's suffix, the field that it fills, and the dialect that it gives away. Stacked experts join these by "_".
+SUFFIXES: dict[str, tuple[str, Dialect | None]] = {
+    "weight": ("data", None),
+    "weight_packed": ("data", Dialect.COMPRESSED_TENSORS),
+    "weight_scale": ("scales", None),
+    "weight_scale_inv": ("scales", None),
+    "weight_scale_2": ("global_scale", Dialect.MODELOPT),
+    "weight_global_scale": ("global_scale", Dialect.COMPRESSED_TENSORS),
+    "input_scale": ("input_scale", None),
+    "input_global_scale": ("input_scale", Dialect.COMPRESSED_TENSORS),
+    "pre_quant_scale": ("pre_quant_scale", None),
+    "svdquant_lora_a": ("lora_a", None),
+    "svdquant_lora_b": ("lora_b", None),
+    "weight_quantizer._svdquant_lora_a": ("lora_a", None),
+    "weight_quantizer._svdquant_lora_b": ("lora_b", None),
+}
+_ENDINGS = {f".{suffix}": meaning for suffix, meaning in SUFFIXES.items()}
+_ENDINGS |= {f"_proj_{suffix}": meaning for suffix, meaning in SUFFIXES.items()}
+_ENDINGS |= {"_proj": ("data", None), "_proj_blocks": ("data", None)}
+_ENDINGS |= {"_proj_scales": ("scales", None), "_proj_scale_inv": ("scales", None)}
+_FOUR_BIT = frozenset({"U8", "I8", "F4"})
+
+
+def group_weights(tensors: Iterable[StoredTensor]) -> dict[str, Weight]:
+    """Every tensor ends up in exactly one weight."""
+    by_name = {tensor.name: tensor for tensor in tensors}
+    parts: dict[str, dict[str, StoredTensor]] = {}
+    dialects: dict[str, Dialect] = {}
+    for tensor in by_name.values():
+        module, field, dialect = _split(tensor.name, by_name)
+        if field in parts.get(module, ()):  # a second spelling of the same sibling stands alone
+            module, field, dialect = tensor.name, "data", None
+        parts.setdefault(module, {})[field] = tensor
+        if dialect is not None and (field == "global_scale" or module not in dialects):
+            dialects[module] = dialect
+    return {name: _weight(name, fields, dialects.get(name)) for name, fields in parts.items()}
+
+
+def _split(name: str, tensors: dict[str, StoredTensor]) -> tuple[str, str, Dialect | None]:
+    for ending, (field, dialect) in _ENDINGS.items():
+        if name.endswith(ending):
+            return name.removesuffix(ending.removeprefix("_proj")), field, dialect
+    module, _, leaf = name.rpartition(".")
+    weight = tensors.get(f"{module}.weight")
+    if leaf == "scale" and weight is not None and weight.dtype not in WIDE_FLOATS:  # DeepSeek's own spelling
+        return module, "scales", None
+    return name, "data", None
+
+
+def _weight(name: str, parts: dict[str, StoredTensor], dialect: Dialect | None) -> Weight:
+    data, scales = parts.get("data"), parts.get("scales")
+    format = _format(data, scales, has_global="global_scale" in parts)
+    transposed = False
+    if format is Format.MXFP4 and data is not None and len(data.shape) == 4:  # GPT-OSS: [E, N, K/32, 16]
+        parts["data"] = data._replace(shape=(*data.shape[:2], data.shape[2] * data.shape[3]))
+    if format is Format.NVFP4 and data is not None and scales is not None and len(data.shape) == len(scales.shape) == 3:
+        transposed = data.shape[1:] == (scales.shape[1] * BLOCK // 2, scales.shape[2])
+    dialect = (dialect or Dialect.MODELOPT) if format is Format.NVFP4 else None
+    return Weight(name, format, dialect, transposed=transposed, **parts)
+
+
+def _format(data: StoredTensor | None, scales: StoredTensor | None, *, has_global: bool) -> Format:
+    nvfp4_siblings = has_global or (scales is not None and scales.dtype == "F8_E4M3")
+    if data is None:
+        return Format.NVFP4 if nvfp4_siblings else Format.PLAIN
+    if data.dtype in FP8_FLOATS:
+        return Format.FP8
+    if data.dtype in WIDE_FLOATS:
+        return Format.PLAIN
+    is_weight = data.name.endswith((".weight", ".weight_packed", "_proj", "_proj_blocks"))
+    if data.dtype in _FOUR_BIT and is_weight:
+        if not nvfp4_siblings and scales is not None and scales.dtype in ("F8_E8M0", "U8"):
+            return Format.MXFP4
+        if nvfp4_siblings or (scales is None and data.dtype != "I8"):
+            return Format.NVFP4
+    return Format.UNSUPPORTED if is_weight or data.name.endswith(".qweight") else Format.PLAIN

@@ -1,0 +1,1 @@
+"""Plain functions from inputs and settings to findings, one file a question."""

@@ -1,0 +1,55 @@
+"""The commands, and the exit code of each way that one can end."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from layerproof import __version__
+from layerproof.errors import LayerproofError, UsageError
+from layerproof.report.record import EXIT_CODES, EXIT_MISUSE
+
+EXIT_INTERRUPTED = 130
+
+COMMANDS = {
+    "Validate": ("validate", "demo", "check", "inspect", "kernels", "selftest"),
+    "Understand": ("explain", "diff"),
+    "Run unattended": ("up", "deploy", "trigger", "webhook", "storage"),
+}
+
+app = App(
+    name="layerproof",
+    help="Say whether an LLM checkpoint is safe to serve and, if not, which tensor or kernel is at fault.",
+    version=__version__,
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+for group, names in COMMANDS.items():
+    for name in names:
+        app.command(f"layerproof.cli.{name}:{name}", name=name, group=group)
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    debug = bool(os.environ.get("LAYERPROOF_DEBUG"))
+    if debug:
+        logging.basicConfig()
+        logging.getLogger("layerproof").setLevel(logging.DEBUG)
+    try:
+        return int(app(arguments, exit_on_error=False) or 0)
+    except CycloptsError:  # it has printed the message
+        return EXIT_MISUSE
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except Exception as error:
+        # Left alone, Python would exit with 1, which means that the checkpoint failed.
+        logging.getLogger(__name__).debug("The command broke off.", exc_info=error)
+        known = isinstance(error, LayerproofError)
+        message = str(error) if known else f"{type(error).__name__}: {error} (LAYERPROOF_DEBUG=1 shows the traceback)"
+        print(f"error: {message}", file=sys.stderr)
+        return EXIT_MISUSE if isinstance(error, UsageError) else EXIT_CODES["incomplete"]
+
+
+def main() -> None:
+    sys.exit(run())

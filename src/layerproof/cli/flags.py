@@ -1,0 +1,77 @@
+"""The flags that commands share. Each overrides one setting; the defaults live with the settings."""
+
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from layerproof.settings import Settings, load_settings
+from layerproof.settings.loading import merged
+
+Model = Annotated[str, Parameter(help="org/name, org/name@rev, a hub URL, a folder, or a file in that folder.")]
+
+# Flags whose setting has another name.
+SETTING_OF = {
+    "target": "targets",
+    "linear_kernel": "kernels.linear",
+    "mla_kernel": "kernels.mla",
+    "prompt": "generation.prompts",
+    "max_new_tokens": "generation.max_new_tokens",
+    "compression": "generation.compression",
+    "delete_original": "storage.delete_original",
+}
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class Flags:
+    config: Annotated[str | None, Parameter(help="A profile (quick, standard, nightly) or a YAML file.")] = None
+    out: Annotated[str | None, Parameter(help="Write the report's files to this folder.")] = None
+
+    def overrides(self) -> dict[str, Any]:
+        """The flags that were given, in the shape of the settings."""
+        overrides: dict[str, Any] = {}
+        for flag in fields(self):
+            value = getattr(self, flag.name)
+            if flag.name != "config" and value is not None:
+                for key in reversed(SETTING_OF.get(flag.name, flag.name).split(".")):
+                    value = {key: value}
+                overrides = merged(overrides, value)
+        return overrides
+
+    def settings(self) -> Settings:
+        return load_settings(self.config, self.overrides())
+
+
+@dataclass(kw_only=True)
+class DeviceFlags(Flags):
+    device: Annotated[str | None, Parameter(help="auto, cpu, cuda or cuda:N.")] = None
+    linear_kernel: Annotated[str | None, Parameter(help="The NVFP4 linear kernel to check.")] = None
+
+
+@dataclass(kw_only=True)
+class InspectFlags(Flags):
+    revision: Annotated[str | None, Parameter(help="The branch, tag or commit of a hub model.")] = None
+    target: Annotated[list[str] | None, Parameter(help="ENGINE:GPU[:tpN], such as vllm:h100. Repeatable.")] = None
+
+
+@dataclass(kw_only=True)
+class CheckFlags(InspectFlags, DeviceFlags):
+    source: Annotated[str | None, Parameter(help="The model that it was quantised from.")] = None
+
+
+@dataclass(kw_only=True)
+class KernelFlags(DeviceFlags):
+    stages: Annotated[str | None, Parameter(help="The stages to run, separated by commas.")] = None
+    mla_kernel: Annotated[str | None, Parameter(help="The paged MLA decode kernel to check.")] = None
+    max_vram_gb: Annotated[str | None, Parameter(help="The cap on streaming and on the attention ladder.")] = None
+
+
+@dataclass(kw_only=True)
+class ValidateFlags(CheckFlags, KernelFlags):
+    prompt: Annotated[list[str] | None, Parameter(help="A prompt to generate from. Repeatable.")] = None
+    max_new_tokens: Annotated[int | None, Parameter(help="How many tokens to generate.")] = None
+    compression: Annotated[str | None, Parameter(help="4bit or 8bit: AirLLM's own lossy compression.")] = None
+    delete_original: Annotated[bool | None, Parameter(help="Free the download as its shards are verified.")] = None
+    keep_going: Annotated[bool | None, Parameter(help="Run generation and quality even after errors.")] = None
+    trust_remote_code: Annotated[bool | None, Parameter(help="Let the checkpoint's own code run.")] = None

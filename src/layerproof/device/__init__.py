@@ -1,0 +1,1 @@
+"""The isolated worker process, the GPU lock and the VRAM cap."""

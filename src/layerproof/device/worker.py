@@ -1,0 +1,147 @@
+"""A spawned process that does one device's work, so that a crash or a hang there ends nothing here."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from pebble import ProcessExpired, ProcessPool
+
+from layerproof import progress
+from layerproof.device.inventory import Device
+from layerproof.errors import CannotRunError, LayerproofError
+
+Result = TypeVar("Result")
+
+SPAWN = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+
+
+class WorkerCrashedError(CannotRunError):
+    """The process died, or its CUDA context is beyond use."""
+
+
+class WorkerTimeoutError(CannotRunError):
+    """The call outlasted its time and the process was killed."""
+
+
+class WorkerRaisedError(CannotRunError):
+    """The call raised something unforeseen. The traceback is in the exception's notes."""
+
+
+class Worker:
+    """Starts at the first call and stays warm; after a crash or a timeout the next call gets a new process."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._process: _Process | None = None
+
+    def call(self, function: Callable[..., Result], *args: Any, timeout: float | None = None) -> Result:
+        """Run `function(torch.device, *args)` in the worker. The function, arguments and result are pickled."""
+        process = self._process = self._process or _Process(self.device.name)
+        try:
+            return cast(Result, process.call(function, args, timeout))
+        except BaseException as error:
+            if isinstance(error, WorkerCrashedError | WorkerTimeoutError) or not isinstance(error, Exception):
+                self.stop()
+            raise
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+
+
+class _Process:
+    def __init__(self, device: str) -> None:
+        self._device = device
+        # Libraries print freely. Their output goes to a file, which is read only to explain a crash.
+        self._output = tempfile.NamedTemporaryFile(prefix="layerproof-worker-", suffix=".log")  # noqa: SIM115
+        updates, self._sender = SPAWN.Pipe(duplex=False)
+        self._pool = ProcessPool(1, initializer=_start, initargs=[self._output.name, self._sender], context=SPAWN)
+        self._pid: int | None = None
+        threading.Thread(target=_relay, args=[updates], daemon=True).start()
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], timeout: float | None) -> Any:
+        try:
+            if self._pid is None:  # starting up is not counted against the first call's time
+                self._pid = self._pool.schedule(os.getpid).result()
+            return self._pool.schedule(_run, args=[self._device, function, args]).result(timeout)
+        except TimeoutError:
+            raise WorkerTimeoutError(f"no answer from {self._device} within {timeout:g} s") from None
+        except ProcessExpired as error:
+            cause = signal.Signals(-error.exitcode).name if error.exitcode < 0 else f"exit code {error.exitcode}"
+            crash = WorkerCrashedError(f"the worker process on {self._device} died ({cause})")
+            crash.add_note(Path(self._output.name).read_text(errors="replace")[-4000:])
+            raise crash from None
+
+    def kill(self) -> None:
+        self._pool.stop()
+        for child in multiprocessing.active_children():
+            if child.pid == self._pid:
+                child.kill()  # a hung C call never gets to handle the pool's SIGTERM
+        self._pool.join()
+        self._sender.close()
+        self._output.close()
+
+
+def _relay(updates: Connection) -> None:
+    with updates, contextlib.suppress(EOFError, OSError):
+        while True:
+            progress.announce(updates.recv())
+
+
+# The rest runs in the worker.
+
+_lifetime = contextlib.ExitStack()
+
+
+def _start(output: str, updates: Connection) -> None:
+    with Path(output).open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    faulthandler.enable()
+    _lifetime.enter_context(progress.listening(updates.send))
+    threading.Thread(target=_die_with_parent, args=[output], daemon=True).start()
+
+
+def _die_with_parent(output: str) -> None:
+    """A killed run must not leave a process on the GPU."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    Path(output).unlink(missing_ok=True)
+    os._exit(1)
+
+
+def _run(name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    device = torch.device(name)
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return function(device, *args)
+    except LayerproofError:
+        raise
+    except (Exception, SystemExit) as error:
+        unforeseen = WorkerRaisedError(f"{type(error).__name__}: {error}")
+        unforeseen.add_note(traceback.format_exc())
+        raise unforeseen from None
+    finally:
+        if device.type == "cuda":
+            _require_sound_context(device)
+
+
+def _require_sound_context(device: torch.device) -> None:
+    """CUDA errors are sticky and surface late; this pins one on the call that caused it."""
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        raise WorkerCrashedError(f"the CUDA context on {device} is corrupt: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,1 @@
+"""The number format: a plain reference codec and Triton kernels."""

@@ -1,0 +1,9 @@
+"""The constants of NVFP4. Importing this does not import torch."""
+
+BLOCK = 16  # neighbours along K that share one FP8 scale
+MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # E2M1: a code's low three bits; the fourth is the sign
+MAX_CODE = 6.0
+MAX_SCALE = 448.0  # E4M3
+MIN_NORMAL_SCALE = 2.0**-6
+MIN_SCALE = 2.0**-9
+FULL_RANGE = MAX_CODE * MAX_SCALE  # 2688: a global scale is usually amax / FULL_RANGE

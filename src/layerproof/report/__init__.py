@@ -1,0 +1,1 @@
+"""Findings, the rule catalogue, and the renderers of a report."""

@@ -1,0 +1,1 @@
+"""Known faults, planted to show that this installation catches them."""

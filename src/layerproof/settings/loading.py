@@ -1,0 +1,81 @@
+"""Reading settings from a profile or a YAML file, with flags on top."""
+
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from layerproof.errors import UsageError, suggest
+from layerproof.settings.tree import Settings
+
+Model = TypeVar("Model", bound=BaseModel)
+
+PROFILES = Path(__file__).parent.parent / "configs"
+PROFILE_NAMES = ("quick", "standard", "nightly")
+
+
+def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
+    """`config` is a profile's name or a file; `overrides` has the shape of the file."""
+    stored = {} if config is None else read_yaml(_locate(str(config)))
+    if config is not None:
+        parse(Settings, stored, origin=str(config))  # so that a mistake in the file is blamed on the file
+    return parse(Settings, merged(stored, overrides or {}), origin="the options")
+
+
+def parse(kind: type[Model], data: Mapping[str, Any], *, origin: str) -> Model:
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            where = ".".join(part for part in problem["loc"] if isinstance(part, str) and part.isidentifier())
+            what = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] != "value_error" and not isinstance(problem["input"], dict | list):
+                what += f", not {problem['input']!r}"
+            problems.append(f"{where}: {what}" if where else what)
+        raise UsageError(f"Bad setting in {origin}: {'; '.join(problems)}") from None
+
+
+def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in top.items():
+        below = result.get(key)
+        result[key] = merged(below, value) if isinstance(below, Mapping) and isinstance(value, Mapping) else value
+    return result
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:  # as bytes, so that PyYAML honours a byte-order mark
+            data = yaml.load(file, _NoRepeatedKeys)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(data, dict | None):
+        raise UsageError(f"{path} must hold `key: value` lines, not a {type(data).__name__}.")
+    return data or {}
+
+
+class _NoRepeatedKeys(yaml.SafeLoader):
+    """PyYAML lets the last of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _locate(config: str) -> Path:
+    path = Path(config).expanduser()
+    if path.is_file():
+        return path
+    if config.lower() in PROFILE_NAMES:
+        return PROFILES / f"{config.lower()}.yaml"
+    raise UsageError(f"The config '{config}' is neither a file nor a profile. {suggest(config, PROFILE_NAMES)}")

@@ -1,0 +1,27 @@
+"""Where a checkpoint is meant to be served."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import PositiveInt, model_validator
+
+from layerproof.settings.fields import AnyCase, Section
+
+
+class Target(Section):
+    engine: Annotated[Literal["vllm", "sglang"], AnyCase]
+    gpu: Annotated[Literal["a100", "h100", "b200"], AnyCase]
+    tp: PositiveInt = 1
+    """The tensor-parallel size."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if match := re.fullmatch(r"(\w+):(\w+)(?::tp(\d+))?", value.strip(), re.IGNORECASE):
+            return {"engine": match[1], "gpu": match[2], "tp": match[3] or 1}
+        raise ValueError(f"'{value}' is not ENGINE:GPU[:tpN], such as vllm:h100 or sglang:b200:tp8")
+
+    def __str__(self) -> str:
+        return f"{self.engine}:{self.gpu}:tp{self.tp}"

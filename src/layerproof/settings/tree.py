@@ -1,0 +1,63 @@
+"""The root of the settings, which is also the flows' parameter."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from layerproof.errors import suggest
+from layerproof.report.catalogue import catalogue
+from layerproof.report.findings import Severity
+from layerproof.settings.fields import AnyCase, CommaSeparated, Gigabytes, LocalPath, Section
+from layerproof.settings.kernels import KernelSettings
+from layerproof.settings.orchestration import FlowSettings
+from layerproof.settings.projections import ProjectionSettings
+from layerproof.settings.storage import StorageSettings
+from layerproof.settings.streaming import GenerationSettings, QualitySettings
+from layerproof.settings.targets import Target
+from layerproof.stages import Stage
+
+
+class Settings(Section):
+    source: str | None = None
+    """The model that the checkpoint was quantised from."""
+    revision: str | None = None
+    """The branch, tag or commit of a hub model."""
+    stages: Annotated[list[Annotated[Stage, AnyCase]], Field(min_length=1), CommaSeparated] = list(Stage)
+    """The stages to run. Those that make their inputs are added."""
+    device: Annotated[str, AnyCase] = "auto"
+    """`auto`, `cpu`, `cuda` (every free GPU) or `cuda:N`."""
+    targets: Annotated[list[Target], CommaSeparated] = []
+    """Where it will be served, as ENGINE:GPU[:tpN]. With none, whatever silently breaks any target is an error."""
+    max_vram_gb: Annotated[Gigabytes, Field(gt=0)] | None = None
+    """The most GPU memory that the streamed model and the attention ladder may use."""
+    keep_going: bool = False
+    """Run generation and quality even after errors upstream."""
+    trust_remote_code: bool = False
+    """Let code that comes with the checkpoint run."""
+    out: LocalPath | None = None
+    """A folder for the report's files, besides the copy kept under LAYERPROOF_HOME."""
+    rules: dict[Annotated[str, AnyCase], Annotated[Severity | Literal["ignore"], AnyCase]] = {}
+    """Another severity, or `ignore`, by rule name."""
+
+    storage: StorageSettings = StorageSettings()
+    projections: ProjectionSettings = ProjectionSettings()
+    kernels: KernelSettings = KernelSettings()
+    generation: GenerationSettings = GenerationSettings()
+    quality: QualitySettings = QualitySettings()
+    flow: FlowSettings = FlowSettings()
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+            raise ValueError(f"'{device}' is not auto, cpu, cuda or cuda:N")
+        return device
+
+    @field_validator("rules")
+    @classmethod
+    def _known_rules(cls, rules: dict[str, str]) -> dict[str, str]:
+        for name in rules:
+            if name not in catalogue():
+                raise ValueError(f"unknown rule '{name}'. {suggest(name, catalogue())}")
+        return rules

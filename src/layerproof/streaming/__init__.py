@@ -1,0 +1,1 @@
+"""AirLLM's layer streaming, and the full load that it is held against."""

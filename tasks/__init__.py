@@ -1,0 +1,1 @@
+"""Prefect tasks, one file a stage: retries and artifacts, no numerics."""
