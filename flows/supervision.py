@@ -1,0 +1,113 @@
+"""What surrounds both graphs: whose settings count, and how every way of ending becomes a state."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec
+
+from prefect import Flow, flow
+from prefect.logging.handlers import APILogHandler
+from prefect.runtime import deployment, flow_run
+from prefect.states import Completed, Failed, State
+
+from layerproof.checks.preflight import preflight
+from layerproof.checks.stage import reason_for
+from layerproof.device.lease import release_devices
+from layerproof.errors import CannotRunError, LayerproofError, UsageError
+from layerproof.flows.trust import on_this_worker
+from layerproof.report.headline import headline
+from layerproof.settings import Settings
+from layerproof.settings.loading import parse
+from layerproof.tasks.notification import load_block, notify
+from layerproof.tasks.progress import progress_artifact
+from layerproof.tasks.verdict import Ending
+
+Parameters = ParamSpec("Parameters")
+
+FAILED, INCOMPLETE, MISUSE = "Failed", "Incomplete", "Misuse"
+
+
+class NoPassError(LayerproofError):
+    """What a Python caller of a flow gets for a report that is no pass."""
+
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(headline(ending.report))
+        self.ending = ending
+
+
+def supervised_flow(name: str) -> Callable[[Callable[Parameters, Ending]], Flow[Parameters, Any]]:
+    """Makes a flow of a graph that takes `settings`. Its run is Completed only for a pass."""
+
+    def decorate(graph: Callable[Parameters, Ending]) -> Flow[Parameters, Any]:
+        @functools.wraps(graph)
+        def supervised(*args: Parameters.args, **kwargs: Parameters.kwargs) -> State[Any]:
+            call = inspect.signature(graph).bind_partial(*args, **kwargs)
+            call.apply_defaults()
+            with _logging_to_prefect():
+                return _run(graph, call.arguments)
+
+        # Left to Prefect, bad parameters would end in a state named Failed, which means a bad checkpoint.
+        return flow(supervised, name=name, flow_run_name=_run_name, validate_parameters=False, persist_result=False)
+
+    return decorate
+
+
+def ending_of(state: State[Any]) -> Ending:
+    """The report of a run in this process, pass or not. A run that made none raises its cause."""
+    try:
+        ending: Ending = state.result()
+    except NoPassError as error:
+        return error.ending
+    return ending
+
+
+def _run_name() -> str:
+    """Until `fetch` adds the revision."""
+    return str(flow_run.parameters.get("model") or flow_run.flow_name)
+
+
+def _run(graph: Callable[..., Ending], parameters: dict[str, Any]) -> State[Any]:
+    block = None
+    try:
+        settings = parse(Settings, parameters["settings"], origin="the run's parameters")
+        if deployment.id is not None:
+            settings = on_this_worker(settings)
+        if settings.flow.notify is not None:
+            block = load_block(settings.flow.notify)
+        if "model" in inspect.signature(graph).parameters and not isinstance(parameters.get("model"), str):
+            raise UsageError("The run's parameters give no model. Set `model` to org/name or to a folder.")
+        preflight(settings)
+        with progress_artifact():
+            state = _state_of(graph(**parameters | {"settings": settings}))
+    except UsageError as error:
+        state = Failed(name=MISUSE, message=str(error), data=error)
+    except Exception as error:
+        reason = reason_for(error)
+        state = Failed(name=INCOMPLETE, message=reason, data=CannotRunError(reason))
+    finally:
+        release_devices()  # also when the run is cancelled, which raises no Exception
+    if block is not None and state.is_failed():
+        notify(block, str(state.message))
+    return state
+
+
+def _state_of(ending: Ending) -> State[Any]:
+    message = headline(ending.report)
+    if ending.report.verdict == "pass":
+        return Completed(message=message, data=ending)
+    return Failed(
+        name=FAILED if ending.report.verdict == "fail" else INCOMPLETE, message=message, data=NoPassError(ending)
+    )
+
+
+@contextmanager
+def _logging_to_prefect() -> Iterator[None]:
+    """The engine's warnings, such as a wait for a GPU, belong in the run's log."""
+    logger, handler = logging.getLogger("layerproof"), APILogHandler(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

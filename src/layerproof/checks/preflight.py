@@ -1,0 +1,38 @@
+"""Mistakes in the settings that would otherwise show only after hours of work."""
+
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from layerproof.errors import UsageError
+from layerproof.settings import Settings
+from layerproof.stages import Stage
+
+
+def preflight(settings: Settings) -> None:
+    """Raises UsageError. Imports torch only if a GPU was asked for by name."""
+    if set(settings.stages) == {Stage.QUALITY} and settings.source is None:
+        raise UsageError("The only stage asked for is quality, which needs a model to compare with. Give --source.")
+    if settings.flow.ray_address is not None:
+        _require_ray(settings)
+    if settings.device.startswith("cuda"):
+        from layerproof.device.inventory import devices
+
+        devices(settings.device)
+    if settings.out is not None:
+        _require_writable(settings.out)
+
+
+def _require_ray(settings: Settings) -> None:
+    if find_spec("prefect_ray") is None:
+        raise UsageError("flow.ray_address needs Ray. Install it with `pip install 'layerproof[ray]'`.")
+    if ":" in settings.device:
+        raise UsageError(f"Ray chooses each layer's GPU, so it cannot be {settings.device}. Use --device cuda.")
+
+
+def _require_writable(out: Path) -> None:
+    """Tries the nearest folder that exists, so that a refused run makes none."""
+    try:
+        tempfile.TemporaryFile(dir=next(path for path in (out, *out.parents) if path.exists())).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write the report to {out}: {error.strerror}. Give --out another folder.") from None

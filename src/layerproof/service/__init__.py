@@ -1,0 +1,1 @@
+"""The processes around the flows: Prefect servers, workers and the webhook receiver."""

@@ -1,0 +1,118 @@
+"""The Prefect server that a command runs its flow on: the user's own, or else an embedded one."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from uuid import UUID
+
+from layerproof import progress
+from layerproof.errors import CannotRunError
+from layerproof.service.embedded import embedded_server
+from layerproof.service.server import LOOPBACK, server_environment
+
+log = logging.getLogger(__name__)
+
+RECORDING_SECONDS = 60  # task runs are recorded about a second after they end; this is for a database that is busy
+
+
+@contextmanager
+def connected(preload: str) -> Iterator[bool]:
+    """Points Prefect at a server that answers, and yields whether it is embedded.
+
+    The module named by `preload` is imported while an embedded server boots.
+    """
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    if _has_own_server():
+        _require_answer()
+        import_module(preload)
+        _quieten_prefect()
+        yield False
+        return
+
+    os.environ.setdefault("PREFECT_HOME", server_environment()["PREFECT_HOME"])  # or importing it makes ~/.prefect
+    _bypass_proxy()
+    with embedded_server() as server:
+        with progress.track("starting Prefect", 1) as advance:
+            import_module(preload)
+            _quieten_prefect()
+            server.wait_until_ready()
+            advance(1)
+        from prefect.settings import PREFECT_API_URL, temporary_settings
+
+        with temporary_settings({PREFECT_API_URL: server.api_url}):
+            try:
+                yield True
+            finally:
+                _send_what_is_queued()
+
+
+def await_task_runs(flow_run: UUID, last: str) -> None:
+    """Task runs reach the database in order and after the fact, so once the `last` is there, all are."""
+    from prefect import get_client
+    from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
+
+    _send_what_is_queued()
+    of_this_run = FlowRunFilter.model_validate({"id": {"any_": [flow_run]}})
+    named = TaskRunFilter.model_validate({"name": {"any_": [last]}})
+    deadline = time.monotonic() + RECORDING_SECONDS
+    with get_client(sync_client=True) as client:
+        while time.monotonic() < deadline:
+            runs = client.read_task_runs(flow_run_filter=of_this_run, task_run_filter=named)
+            if any(run.state and run.state.is_final() for run in runs):
+                return
+            time.sleep(0.1)
+    log.warning("Prefect has not recorded every task of this run. The report is whole all the same.")
+
+
+def _has_own_server() -> bool:
+    """Importing Prefect would hold an embedded server back for seconds, so it is asked only if it has profiles."""
+    if os.environ.get("PREFECT_API_URL"):
+        return True
+    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect"))
+    if not Path(os.environ.get("PREFECT_PROFILES_PATH", home / "profiles.toml")).expanduser().is_file():
+        return False
+    from prefect.settings import get_current_settings
+
+    return bool(get_current_settings().api.url)
+
+
+def _require_answer() -> None:
+    from prefect import get_client
+    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+
+    try:
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}), get_client(sync_client=True) as client:
+            client.read_flows(limit=1)  # unlike the health check, this needs the credentials to be right
+    except Exception as error:
+        cause = (str(error) or type(error).__name__).splitlines()[0]
+        raise CannotRunError(
+            f"No Prefect server answers at {get_current_settings().api.url} ({cause}). "
+            "Start it, or unset PREFECT_API_URL to use an embedded one."
+        ) from error
+
+
+def _bypass_proxy() -> None:
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or LOOPBACK
+    if direct != "*" and LOOPBACK not in direct.split(","):
+        direct += f",{LOOPBACK}"
+    os.environ["no_proxy"] = os.environ["NO_PROXY"] = direct
+
+
+def _quieten_prefect() -> None:
+    """Its log goes to the server and stays off the terminal."""
+    if not os.environ.get("LAYERPROOF_DEBUG"):
+        logger = logging.getLogger("prefect")
+        logger.propagate = False
+        logger.addHandler(logging.NullHandler())
+
+
+def _send_what_is_queued() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all(timeout=RECORDING_SECONDS)
+    APILogWorker.drain_all(timeout=RECORDING_SECONDS)

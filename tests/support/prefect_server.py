@@ -1,0 +1,50 @@
+"""One real Prefect server for all the tests of a session. It records runs; it has no scheduler and no automations."""
+
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from layerproof.service.embedded import embedded_server
+
+
+@pytest.fixture(scope="session")
+def prefect_api_url(tmp_path_factory):
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LAYERPROOF_HOME", str(tmp_path_factory.mktemp("server")))
+            server = stack.enter_context(embedded_server())
+            server.wait_until_ready()
+        yield server.api_url
+
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        EventsWorker.drain_all(timeout=30)
+        APILogWorker.drain_all(timeout=30)
+
+
+@pytest.fixture
+def prefect_server(prefect_api_url, tmp_path_factory, monkeypatch):
+    """Points this process, and those that it starts, at the shared server. Yields a client of it."""
+    home = tmp_path_factory.getbasetemp() / "prefect-client"
+    monkeypatch.setenv("PREFECT_HOME", str(home))
+    monkeypatch.setenv("PREFECT_API_URL", prefect_api_url)
+
+    from prefect import get_client
+    from prefect.settings import PREFECT_API_URL, PREFECT_HOME, temporary_settings
+
+    with (
+        temporary_settings({PREFECT_API_URL: prefect_api_url, PREFECT_HOME: home}),
+        get_client(sync_client=True) as client,
+    ):
+        yield client
+
+
+def eventually(probe, seconds=120):
+    """What `probe` returns once that is true. The server records task runs and events a moment after they happen."""
+    deadline = time.monotonic() + seconds
+    while not (found := probe()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.1)
+    return found
