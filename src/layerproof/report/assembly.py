@@ -1,13 +1,12 @@
 """From the stages' results to the report and its verdict."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from pydantic import JsonValue
 
-from layerproof.report.details import ProjectionRow
 from layerproof.report.findings import Severity
+from layerproof.report.ranking import representatives
 from layerproof.report.record import Environment, ModelIdentity, Report, StageResult, Verdict
 from layerproof.stages import Stage
 
@@ -17,24 +16,6 @@ def verdict_of(results: Sequence[StageResult]) -> Verdict:
         return "fail"
     statuses = {result.summary.status for result in results}
     return "pass" if "passed" in statuses and "error" not in statuses else "incomplete"
-
-
-def badness(row: ProjectionRow) -> tuple[int, float, float]:
-    """Orders projections from sound to broken. A NaN is worse than any number."""
-
-    def worst_if_nan(value: float) -> float:
-        return math.inf if math.isnan(value) else value
-
-    noise = -math.inf if row.sqnr_db is None else worst_if_nan(-row.sqnr_db)
-    return len(row.faults), noise, worst_if_nan(row.kernel_allowance_used or 0.0)
-
-
-def worst_per_cell(rows: Iterable[ProjectionRow]) -> list[ProjectionRow]:
-    cells: dict[tuple[int | None, str], ProjectionRow] = {}
-    for row in rows:
-        cell = row.layer, row.projection
-        cells[cell] = max(cells.get(cell, row), row, key=badness)
-    return list(cells.values())
 
 
 def assemble(
@@ -51,6 +32,11 @@ def assemble(
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     projections = [row for outcome in outcomes for row in outcome.projections]
     kernels = {use: kernel for outcome in outcomes for use, kernel in outcome.kernels.items()}
+    gaps = (
+        gap.model_copy(update={"stage": result.summary.name})
+        for result in ordered
+        for gap in result.outcome.not_checked
+    )
     return Report(
         verdict=verdict_of(ordered),
         model=model,
@@ -60,8 +46,9 @@ def assemble(
         settings=settings,
         stages=[result.summary for result in ordered],
         findings=sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity)),
-        not_checked=list(dict.fromkeys(gap for outcome in outcomes for gap in outcome.not_checked)),
-        projections=worst_per_cell(projections),
+        not_checked=list(dict.fromkeys(gaps)),
+        projection_count=len(projections),
+        projections=representatives(projections, findings),
         all_projections=projections,
         kernel_cases=[case for outcome in outcomes for case in outcome.kernel_cases],
         texts=[text for outcome in outcomes for text in outcome.texts],

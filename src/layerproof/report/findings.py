@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel
-
+from layerproof.report.fields import Number, Record, Text
 from layerproof.stages import Stage
 
 Severity = Literal["error", "warning", "info"]
@@ -15,24 +14,26 @@ Blame = Literal["checkpoint", "kernel", "streaming", "environment"]
 NAMED_TENSORS = 10
 
 
-class Finding(BaseModel, frozen=True):
+class Finding(Record, frozen=True):
     rule: str
     severity: Severity
     stage: Stage | None = None  # set when the stage that found it ends
     blame: Blame
-    message: str
-    hint: str
+    message: Text
+    hint: Text
     count: int = 1
-    tensors: list[str] = []
-    measured: float | None = None
-    limit: float | None = None
+    tensors: list[Text] = []
+    """The worst few of `count`, worst first."""
+    measured: Number | None = None
+    limit: Number | None = None
 
 
-class NotChecked(BaseModel, frozen=True):
+class NotChecked(Record, frozen=True):
     """A check that did not run, and so is no pass. `why` also says what would enable it."""
 
-    what: str
-    why: str
+    what: Text
+    why: Text
+    stage: Stage | None = None  # set when the report is assembled
 
 
 @dataclass(frozen=True)

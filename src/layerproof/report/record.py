@@ -3,26 +3,28 @@
 from datetime import UTC, datetime
 from typing import Literal
 
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import Field
 
 from layerproof.report.details import GeneratedText, KernelCase, KernelIdentity, LayerDrift, ProjectionRow
+from layerproof.report.fields import Record, Text, Tree
 from layerproof.report.findings import Finding, NotChecked, Severity
 from layerproof.stages import Stage
 
 Status = Literal["passed", "failed", "skipped", "error"]
 Verdict = Literal["pass", "fail", "incomplete"]
+ChangeKind = Literal["new", "worse", "better", "gone", "changed", "not compared"]
 
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
 EXIT_MISUSE = 2
 
 
-class Outcome(BaseModel):
+class Outcome(Record):
     """What a check returns."""
 
     findings: list[Finding] = []
     not_checked: list[NotChecked] = []
-    metrics: dict[str, JsonValue] = {}
-    unfinished: str | None = None  # why a part that applies could not be done
+    metrics: Tree = {}
+    unfinished: Text | None = None  # why a part that applies could not be done
     kernels: dict[str, KernelIdentity] = {}  # by what each was used for
     projections: list[ProjectionRow] = []
     kernel_cases: list[KernelCase] = []
@@ -30,45 +32,75 @@ class Outcome(BaseModel):
     drift: list[LayerDrift] = []
 
 
-class StageSummary(BaseModel):
+class StageSummary(Record):
     name: Stage
     status: Status
-    reason: str | None = None
+    reason: Text | None = None
+    """Why it was skipped or could not finish."""
     seconds: float = 0.0
-    metrics: dict[str, JsonValue] = {}
+    metrics: Tree = {}
 
 
-class StageResult(BaseModel):
+class StageResult(Record):
     summary: StageSummary
     outcome: Outcome
 
 
-class ModelIdentity(BaseModel, frozen=True):
-    id: str = ""  # a hub repo or an absolute path; empty when only kernels were checked
-    revision: str = ""  # the hub's commit
-    fingerprint: str = ""  # a digest of the weights and configs; empty when the weights were not read
+class ModelIdentity(Record, frozen=True):
+    id: Text = ""
+    """A hub repo or an absolute path; empty when only kernels were checked."""
+    revision: Text = ""
+    """The hub's commit."""
+    fingerprint: str = ""
+    """A digest of the weights and configs; empty when the weights were not read."""
 
 
-class Environment(BaseModel):
+class Environment(Record):
     device: str = ""
     driver: str = ""
     versions: dict[str, str] = {}
     kernels: dict[str, KernelIdentity] = {}
+    """By what each was used for."""
 
 
-class Report(BaseModel):
+class Change(Record):
+    kind: ChangeKind
+    what: Text
+    detail: Text
+
+
+class Changes(Record):
+    """How a run differs from an earlier one, in what both checked."""
+
+    run: str
+    """The earlier run's name."""
+    finished_at: datetime
+    """When the earlier run finished."""
+    items: list[Change]
+
+
+class Report(Record):
+    """The verdict of one run of layerproof, and what it rests on. Later releases may add keys."""
+
     schema_version: Literal[1] = 1
     verdict: Verdict
+    run: str = ""
+    """The name that it is kept under, which `layerproof diff` takes."""
     model: ModelIdentity
     source: ModelIdentity | None = None
     finished_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     seconds: float = 0.0
     environment: Environment
-    settings: dict[str, JsonValue] = {}
     stages: list[StageSummary]
     findings: list[Finding]
     not_checked: list[NotChecked]
-    projections: list[ProjectionRow] = []  # of each layer and projection, the worst expert
+    changes: Changes | None = None
+    """Since the model's last passing run; null if there was none."""
+    settings: Tree = {}
+    projection_count: int = 0
+    """How many rows projections.csv has."""
+    projections: list[ProjectionRow] = []
+    """Worst first: the worst overall, and of each layer and projection the worst expert by each measure."""
     all_projections: list[ProjectionRow] = Field(default=[], exclude=True)  # stored in projections.csv
     kernel_cases: list[KernelCase] = []
     texts: list[GeneratedText] = []
@@ -80,3 +112,6 @@ class Report(BaseModel):
 
     def count(self, severity: Severity) -> int:
         return sum(finding.severity == severity for finding in self.findings)
+
+    def stage(self, name: Stage) -> StageSummary | None:
+        return next((stage for stage in self.stages if stage.name == name), None)

@@ -1,0 +1,46 @@
+"""`layerproof diff`: what is new, worse or changed between two reports."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from layerproof.cli.output import print_lines, text_width
+from layerproof.errors import UsageError
+from layerproof.report.comparison import compare
+from layerproof.report.files import REPORT_JSON, load_report
+from layerproof.report.history import runs_named, runs_of
+from layerproof.report.terminal import diff_lines
+from layerproof.report.wording import counted
+
+Run = Annotated[
+    str,
+    Parameter(help="A report.json, its folder, a run's name, MODEL for its latest run, or MODEL~1 for the one before."),
+]
+
+
+def diff(before: Run, after: Run, /) -> int:
+    """Say what is new, worse or changed between two reports."""
+    old, new = load_report(_find(before)), load_report(_find(after))
+    print_lines(diff_lines(old, new, compare(old, new), text_width()))
+    return 0
+
+
+def _find(run: str) -> Path:
+    path = Path(run).expanduser()
+    if path.is_file() or (path / REPORT_JSON).is_file():
+        return path
+    model, back = (match[1], int(match[2])) if (match := re.fullmatch(r"(.+)~(\d{1,9})", run)) else (run, 0)
+    folder = Path(model).expanduser()
+    for model_id in ("",) if model == "kernels" else (str(folder.resolve()), str(folder.absolute()), model):
+        if runs := runs_of(model_id):
+            if back >= len(runs):
+                raise UsageError(f"There is no {run}: {model} has {counted(len(runs), 'stored run')}.")
+            return runs[back]
+    named = runs_named(run)
+    if len(named) > 1:
+        raise UsageError(f"{len(named)} runs start with '{run}'. The latest is {named[0].name}: give more of the name.")
+    if not named:
+        raise UsageError(f"'{run}' is not a {REPORT_JSON}, a folder with one, a stored run, or a model that has one.")
+    return named[0]

@@ -1,0 +1,165 @@
+"""What is new, worse or changed between two runs. Only what both checked is compared."""
+
+from collections.abc import Iterator, Mapping
+from typing import get_args
+
+from pydantic import JsonValue
+
+from layerproof.report.findings import Finding, Severity
+from layerproof.report.headline import model_name
+from layerproof.report.record import Change, ChangeKind, Changes, ModelIdentity, Report
+from layerproof.report.regressions import regressions
+from layerproof.report.wording import DIGEST_SHOWN, counted, flattened, shortened, worded
+from layerproof.stages import Stage
+
+# Where the files go sways no result, and the source and the revision are told by what they resolved to.
+_UNTOLD_SETTINGS = frozenset({"out", "source", "revision"})
+_VALUE_LENGTH = 120
+
+
+def compare(before: Report, after: Report) -> Changes:
+    items = [
+        *_findings(before, after),
+        *regressions(before, after),
+        *_inputs(before, after),
+        *_environment(before, after),
+        *_coverage(before, after),
+    ]
+    items.sort(key=lambda change: get_args(ChangeKind).index(change.kind))
+    return Changes(run=before.run, finished_at=before.finished_at, items=items)
+
+
+def stages_run(report: Report) -> set[Stage]:
+    return {stage.name for stage in report.stages if stage.status != "skipped"}
+
+
+def _would_have_seen(report: Report, finding: Finding, other: Report) -> bool:
+    """Whether `report` checked all that `other` did in the stage where `other` made this finding."""
+
+    def gaps(run: Report) -> set[str]:
+        return {gap.what for gap in run.not_checked if gap.stage == finding.stage}
+
+    stage = report.stage(finding.stage) if finding.stage else None
+    finished = stage is not None and stage.status != "skipped" and stage.reason is None
+    ignored = dict(flattened(report.settings)).get(f"rules.{finding.rule}") == "ignore"
+    return finished and not ignored and gaps(report) <= gaps(other)
+
+
+def _findings(before: Report, after: Report) -> Iterator[Change]:
+    old, new = _by_rule(before), _by_rule(after)
+    for key, finding in new.items():
+        what = f"{finding.severity} {finding.rule}"
+        if key in old:
+            yield from _growth(old[key], finding, before, after)
+        elif _would_have_seen(before, finding, after):
+            yield Change(kind="new", what=what, detail=_extent(finding))
+        else:
+            yield Change(kind="not compared", what=what, detail=f"may not be new: {finding.stage} checked less before")
+    for key, finding in old.items():
+        what = f"{finding.severity} {finding.rule}"
+        if key not in new and _would_have_seen(after, finding, before):
+            yield Change(kind="gone", what=what, detail=f"was {_extent(finding)}")
+        elif key not in new:
+            yield Change(kind="not compared", what=what, detail=f"may remain: {finding.stage} checked less this time")
+
+
+def _by_rule(report: Report) -> dict[tuple[Stage | None, str], Finding]:
+    """A rule's findings in one stage as one, told by the gravest, which comes first."""
+    merged: dict[tuple[Stage | None, str], Finding] = {}
+    for finding in report.findings:
+        key = finding.stage, finding.rule
+        if first := merged.get(key):
+            total = {"count": first.count + finding.count, "tensors": first.tensors + finding.tensors}
+            finding = first.model_copy(update=total)
+        merged[key] = finding
+    return merged
+
+
+def _extent(finding: Finding) -> str:
+    if not finding.tensors:
+        return f"in {finding.stage}"
+    return f"in {finding.tensors[0]}" + (f" and {finding.count - 1:,} more" if finding.count > 1 else "")
+
+
+def _growth(old: Finding, new: Finding, before: Report, after: Report) -> Iterator[Change]:
+    what = f"{new.severity} {new.rule}"
+    graver = get_args(Severity).index(old.severity) - get_args(Severity).index(new.severity)
+    counts = f"from {old.count:,} to {counted(new.count, 'case')}"
+    if graver:
+        yield Change(kind="worse" if graver > 0 else "better", what=what, detail=f"was {old.severity}")
+    elif new.count > old.count and _would_have_seen(before, new, after):
+        yield Change(kind="worse", what=what, detail=counts)
+    elif new.count < old.count and _would_have_seen(after, old, before):
+        yield Change(kind="better", what=what, detail=counts)
+    elif new.count != old.count:
+        yield Change(kind="not compared", what=what, detail=f"{counts}, but the runs did not check the same")
+    elif len(old.tensors) == old.count and (moved := [name for name in new.tensors if name not in old.tensors]):
+        yield Change(kind="new", what=what, detail=f"now in {moved[0]}")
+
+
+def _inputs(before: Report, after: Report) -> Iterator[Change]:
+    old, new = before.model, after.model
+    if old.id != new.id:
+        yield from _differences({"model": old.id}, {"model": new.id})
+    yield from _differences({"revision": old.revision[:DIGEST_SHOWN]}, {"revision": new.revision[:DIGEST_SHOWN]})
+    if old.fingerprint and new.fingerprint:
+        what = "weights or config"
+        yield from _differences({what: old.fingerprint[:DIGEST_SHOWN]}, {what: new.fingerprint[:DIGEST_SHOWN]})
+    elif new.id and not (new.revision and new.revision == old.revision):
+        yield Change(kind="not compared", what="weights", detail="not both runs read all of them")
+    if not _same_model(before.source, after.source):
+        yield from _differences({"source": _source(before)}, {"source": _source(after)})
+    old_settings, new_settings = (
+        {f"setting {key}": value for key, value in flattened(run.settings) if key not in _UNTOLD_SETTINGS}
+        for run in (before, after)
+    )
+    yield from _differences(old_settings, new_settings)
+
+
+def _same_model(old: ModelIdentity | None, new: ModelIdentity | None) -> bool:
+    if old is None or new is None:
+        return old is new
+    if old.fingerprint and new.fingerprint:
+        return old.fingerprint == new.fingerprint
+    return (old.id, old.revision) == (new.id, new.revision)
+
+
+def _source(report: Report) -> str | None:
+    if report.source is None:
+        return None
+    digest = report.source.fingerprint[:DIGEST_SHOWN]
+    return (model_name(report.source) if report.source.revision else report.source.id) + (digest and f" ({digest})")
+
+
+def _environment(before: Report, after: Report) -> Iterator[Change]:
+    """A run that used no device or no kernel says nothing about it."""
+
+    def facts(report: Report) -> dict[str, str]:
+        used = report.environment
+        kernels = {f"{use} kernel": f"{kernel.name} {kernel.version}" for use, kernel in used.kernels.items()}
+        return {"device": used.device, "driver": used.driver, **used.versions, **kernels}
+
+    old, new = facts(before), facts(after)
+    both = [key for key in new if old.get(key) and new[key]]
+    yield from _differences({key: old[key] for key in both}, {key: new[key] for key in both})
+
+
+def _coverage(before: Report, after: Report) -> Iterator[Change]:
+    old, new = stages_run(before), stages_run(after)
+    for stages, detail in ((new - old, "not run before"), (old - new, "not run this time")):
+        if stages:
+            yield Change(kind="not compared", what=", ".join(s for s in Stage if s in stages), detail=detail)
+    for stage in after.stages:
+        earlier = before.stage(stage.name)
+        if earlier and stage.name in old & new and (earlier.reason is None) != (stage.reason is None):
+            if stage.reason is None:
+                yield Change(kind="better", what=stage.name, detail="now finishes")
+            else:
+                yield Change(kind="worse", what=stage.name, detail="no longer finishes")
+
+
+def _differences(old: Mapping[str, JsonValue], new: Mapping[str, JsonValue]) -> Iterator[Change]:
+    for key in {**new, **old}:
+        if old.get(key) != new.get(key):
+            was, now = (shortened(worded(side.get(key)) or "none", _VALUE_LENGTH) for side in (old, new))
+            yield Change(kind="changed", what=key, detail=f"from {was} to {now}")

@@ -1,0 +1,73 @@
+"""The four files of a report: writing them to a folder, and reading one back."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from layerproof.errors import UsageError
+from layerproof.home import write_atomically
+from layerproof.report.html import to_html
+from layerproof.report.junit import to_junit
+from layerproof.report.record import Report
+from layerproof.report.spreadsheet import to_csv
+
+REPORT_JSON = "report.json"
+
+# In the order of writing: should the disk fill up, the verdict is already on it.
+_RENDERERS: dict[str, Callable[[Report], str]] = {
+    REPORT_JSON: lambda report: report.model_dump_json(indent=2) + "\n",
+    "junit.xml": to_junit,
+    "report.html": to_html,
+    "projections.csv": lambda report: to_csv(report.all_projections or report.projections),
+}
+FILE_NAMES = tuple(_RENDERERS)
+
+
+def write_files(report: Report, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in FILE_NAMES:  # An earlier run's pass must not outlive a failure to write this run's files.
+        (folder / name).unlink(missing_ok=True)
+    for name, render in _RENDERERS.items():
+        write_atomically(folder / name, render(report))
+
+
+def require_writable(out: Path | None) -> None:
+    """Refuses, before any long work, an `--out` that the report could not be written to. Creates nothing."""
+    if out is None:
+        return
+    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+    try:
+        if not nearest.is_dir():
+            raise NotADirectoryError(None, f"{nearest} is not a folder")
+        for name in FILE_NAMES:
+            if (out / name).is_dir():
+                raise IsADirectoryError(None, f"{out / name} is a folder")
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write the report to {out}: {error.strerror}. Give --out another folder.") from None
+
+
+def load_report(path: Path | str) -> Report:
+    """`path` is a report.json or its folder. Of the projections, it holds those in `Report.projections`."""
+    file = Path(path)
+    try:
+        if file.is_dir():
+            file /= REPORT_JSON
+        data = json.loads(file.read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is not valid JSON: {error}. Give a {REPORT_JSON} or its folder.") from None
+    if not isinstance(data, dict) or "schema_version" not in data:
+        raise UsageError(f"{file} is not a layerproof report: it has no schema_version.")
+    if data["schema_version"] != Report.model_fields["schema_version"].default:
+        raise UsageError(f"{file} has the format version {data['schema_version']!r}. Upgrade layerproof to read it.")
+    try:
+        return Report.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(f"{file} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None

@@ -1,0 +1,76 @@
+"""Every run's report is kept under LAYERPROOF_HOME, in a folder for its model."""
+
+import contextlib
+import logging
+from datetime import UTC
+from pathlib import Path
+
+from layerproof.errors import UsageError
+from layerproof.home import home
+from layerproof.report.comparison import compare, stages_run
+from layerproof.report.files import load_report, write_files
+from layerproof.report.headline import model_key
+from layerproof.report.record import Report
+
+log = logging.getLogger(__name__)
+
+# How far back to look for a pass that checked as much as this run.
+PASSES_SEARCHED = 50
+
+
+def keep(report: Report, out: Path | None) -> Path | None:
+    """Names the run, compares it with the last pass, and writes its files under the home and to `out`.
+
+    Returns the folder to tell the user, or None if neither could be written. It raises for neither: hours of work
+    have given a verdict, and the caller has yet to show it.
+    """
+    if (baseline := last_pass(report)) is not None:
+        report.changes = compare(baseline, report)
+    report.run = f"{report.finished_at.astimezone(UTC):%Y%m%d-%H%M%S-%f}-{report.verdict}"
+    written = None
+    for folder in filter(None, (_archive() / model_key(report.model.id) / report.run, out)):
+        try:
+            write_files(report, folder)
+            written = folder
+        except OSError as error:
+            log.warning("The report could not be written to %s: %s.", folder, error.strerror or error)
+    return written
+
+
+def last_pass(report: Report) -> Report | None:
+    """The model's latest pass that ran every stage that `report` did; failing that, the one that ran most of them.
+
+    Otherwise a quick `inspect` would displace last night's full run as the baseline.
+    """
+    wanted = stages_run(report)
+    best, shared = None, 0
+    passes = [folder for folder in runs_of(report.model.id) if folder.name.endswith("-pass")]
+    for folder in passes[:PASSES_SEARCHED]:
+        with contextlib.suppress(UsageError):  # damaged, half written, or from a later release
+            earlier = load_report(folder)
+            if earlier.run != report.run and len(wanted & stages_run(earlier)) > shared:
+                best, shared = earlier, len(wanted & stages_run(earlier))
+        if shared == len(wanted):
+            break
+    return best
+
+
+def runs_of(model_id: str) -> list[Path]:
+    """The folders of a model's runs, latest first."""
+    return _runs(model_key(model_id))
+
+
+def runs_named(prefix: str) -> list[Path]:
+    """The folders of any model's runs whose names start so, latest first."""
+    return [folder for folder in _runs("*") if folder.name.startswith(prefix)]
+
+
+def _runs(key: str) -> list[Path]:
+    try:
+        return sorted((file.parent for file in _archive().glob(f"{key}/*/report.json")), key=lambda run: run.name)[::-1]
+    except OSError:
+        return []
+
+
+def _archive() -> Path:
+    return home() / "reports"

@@ -1,0 +1,68 @@
+"""Figures that moved between two runs by more than noise, whether or not they broke a rule."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from layerproof.report.ranking import KERNEL_ALLOWANCE, SQNR, Measure, by_cell, nan_as_worst
+from layerproof.report.record import Change, ChangeKind, Report
+from layerproof.report.wording import figure
+
+
+@dataclass(frozen=True)
+class Gauge:
+    what: str
+    read: Callable[[Report], Mapping[str, float]]  # by where it was measured
+    style: str
+    noise: float  # a smaller move is not told
+    relative: bool = False  # `noise` is a share of the smaller figure
+    higher_is_worse: bool = True
+
+    def worsening(self, old: float, new: float) -> float:
+        """Positive if worse, negative if better, and zero within the noise."""
+        sign = 1 if self.higher_is_worse else -1
+        old, new = nan_as_worst(sign * old), nan_as_worst(sign * new)
+        noise = self.noise * min(abs(old), abs(new)) if self.relative else self.noise
+        return 0.0 if old == new or abs(new - old) <= noise < math.inf else new - old
+
+
+def _cells(measure: Measure) -> Callable[[Report], dict[str, float]]:
+    def read(report: Report) -> dict[str, float]:
+        worst = ((cell, measure.worst(rows)) for cell, rows in by_cell(report.projections).items())
+        return {f"layer {layer} {kind}": value for (layer, kind), value in worst if value is not None}
+
+    return read
+
+
+def _cases(report: Report) -> dict[str, float]:
+    cases = ((case, case.allowance_used) for case in report.kernel_cases)
+    return {f"{case.stage} {case.kernel} {case.case}": used for case, used in cases if used is not None}
+
+
+def _layers(report: Report) -> dict[str, float]:
+    return {f"layer {layer.layer}": layer.own_error for layer in report.drift}
+
+
+GAUGES = (
+    # Healthy projections of one recipe lie within 0.8 dB of each other.
+    Gauge("SQNR in dB", _cells(SQNR), ".1f", noise=1.0, higher_is_worse=False),
+    # Right kernels use up to about half of the allowance, so a quarter more is half of their headroom.
+    Gauge("kernel allowance used by projections", _cells(KERNEL_ALLOWANCE), ".0%", noise=0.25),
+    Gauge("allowance used by kernel cases", _cases, ".0%", noise=0.25),
+    # A quarter more error is 2 dB: twice the spread of healthy projections.
+    Gauge("a layer's own error", _layers, ".1%", noise=0.25, relative=True),
+)
+
+
+def regressions(before: Report, after: Report) -> Iterator[Change]:
+    """For each gauge, its largest move for the worse and for the better, and how many others moved with it."""
+    for gauge in GAUGES:
+        old, new = gauge.read(before), gauge.read(after)
+        moves = {where: gauge.worsening(old[where], new[where]) for where in new if where in old}
+        directions: dict[ChangeKind, int] = {"worse": 1, "better": -1}
+        for kind, sign in directions.items():
+            if moved := {where: sign * move for where, move in moves.items() if sign * move > 0}:
+                where = max(moved, key=moved.__getitem__)
+                detail = f"from {figure(old[where], gauge.style)} to {figure(new[where], gauge.style)}"
+                others = f", and in {len(moved) - 1:,} more" if len(moved) > 1 else ""
+                yield Change(kind=kind, what=gauge.what, detail=f"{detail}{where and f' in {where}'}{others}")

@@ -1,0 +1,79 @@
+"""The page that reads in ten seconds: the verdict, what is wrong, what changed, and what was not checked."""
+
+from collections.abc import Iterator
+
+from layerproof.report.document import Badge, Block, Bullets, Figure, Folded, Heading, Line, Name, Section, Span, Table
+from layerproof.report.findings import Finding
+from layerproof.report.gist import gaps, stage_gist, status_word
+from layerproof.report.headline import headline, subject, tally
+from layerproof.report.record import Changes, Report
+from layerproof.report.sections.metrics import stage_metrics
+from layerproof.report.wording import duration, flattened, moment, worded
+
+TENSORS_SHOWN = 3
+
+
+def summary(report: Report) -> Section:
+    device = report.environment.device
+    blocks: list[Block] = [
+        Heading(Badge(report.verdict.upper()), subject(report)),
+        Line(f"{tally(report)}. {duration(report.seconds)}{device and f' on {device}'}, {moment(report.finished_at)}."),
+    ]
+    for finding in report.findings:
+        blocks += _finding(finding)
+    if report.changes is not None:
+        blocks += _changes(report.changes)
+    blocks += [Heading("Stages"), _stages(report)]
+    if report.not_checked:
+        blocks += [Heading("Not checked"), Bullets([Line(f"{gap.what}: {gap.why}") for gap in gaps(report)])]
+    if measured := list(_measurements(report)):
+        blocks.append(Folded("Measurements", measured))
+    blocks.append(Folded("Model and environment", [Table(["what", "value"], list(_provenance(report)))]))
+    if report.settings:
+        rows: list[list[Span]] = [[Name(key), worded(value)] for key, value in flattened(report.settings)]
+        blocks.append(Folded("Settings", [Table(["setting", "value"], rows)]))
+    return Section("summary", "Summary", headline(report), blocks)
+
+
+def _finding(finding: Finding) -> Iterator[Block]:
+    yield Heading(Badge(finding.severity), Name(finding.rule), f"({finding.blame})")
+    yield Line(finding.message)
+    if named := finding.tensors[:TENSORS_SHOWN]:
+        more = finding.count - len(named)
+        yield Bullets([Line(Name(name)) for name in named] + ([Line(f"and {more:,} more")] if more > 0 else []))
+    yield Line(finding.hint)
+
+
+def _changes(changes: Changes) -> Iterator[Block]:
+    yield Heading(f"Since the last pass, {moment(changes.finished_at)}")
+    lines = [Line(Badge(change.kind), f"{change.what}: {change.detail}") for change in changes.items]
+    yield Bullets(lines) if lines else Line("Nothing is new, worse or changed.")
+
+
+def _stages(report: Report) -> Table:
+    rows: list[list[Span]] = [
+        [
+            stage.name,
+            Badge(status_word(stage)),
+            Figure(duration(stage.seconds), stage.seconds),
+            stage_gist(report, stage),
+        ]
+        for stage in report.stages
+        if stage.status != "skipped"
+    ]
+    return Table(["stage", "status", "time", "result"], rows).without_empty_columns()
+
+
+def _measurements(report: Report) -> Iterator[Block]:
+    for stage in report.stages:
+        if tables := stage_metrics(report, stage.name):
+            yield from (Heading(stage.name), *tables)
+
+
+def _provenance(report: Report) -> Iterator[list[Span]]:
+    facts = {"run": report.run}
+    for role, model in (("model", report.model), ("source", report.source)):
+        if model is not None:
+            facts |= {role: model.id, f"{role} revision": model.revision, f"{role} fingerprint": model.fingerprint}
+    facts |= {"device": report.environment.device, "driver": report.environment.driver, **report.environment.versions}
+    return ([what, Name(value)] for what, value in facts.items() if value)

@@ -1,0 +1,98 @@
+"""The report as lines for a terminal or a log. They are built as styled text, never parsed as markup."""
+
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.text import Text
+
+from layerproof.report.document import Badge, Tone
+from layerproof.report.findings import Finding
+from layerproof.report.gist import gaps, stage_gist, status_word
+from layerproof.report.headline import headline, subject
+from layerproof.report.record import Changes, Report
+from layerproof.report.sections.summary import TENSORS_SHOWN
+from layerproof.report.wording import duration, moment, visible
+
+STYLES: dict[Tone, str] = {"good": "bold green", "bad": "bold red", "doubtful": "bold yellow", "muted": "bold"}
+
+
+def report_lines(report: Report, folder: Path | None, width: int) -> list[Text]:
+    paragraphs = [
+        list(verdict_lines(report, width)),
+        *(list(_finding(finding, width)) for finding in report.findings),
+        list(_stages(report, width)),
+        [line for gap in gaps(report) for line in _wrapped(f"not checked: {gap.what} ({_clause(gap.why)})", width)],
+    ]
+    if report.changes is not None:
+        title = Text(f"since the last pass, {moment(report.changes.finished_at)}:")
+        paragraphs.append([title, *_changes(report.changes, width)])
+    if folder is not None:
+        paragraphs.append([Text(f"report: {visible(str(folder / 'report.html'))}")])
+    return [line for lines in paragraphs if lines for line in (Text(), *lines)][1:]
+
+
+def diff_lines(before: Report, after: Report, changes: Changes, width: int) -> list[Text]:
+    lines = []
+    for label, report in (("before", before), ("after", after)):
+        when = visible(report.run) or moment(report.finished_at)
+        lines.append(Text.assemble(f"{label:<8}", _badge(report.verdict.upper()), f"  {subject(report)}   {when}"))
+    return [*lines, Text(), *_changes(changes, width)]
+
+
+def verdict_lines(report: Report, width: int) -> Iterator[Text]:
+    word = report.verdict.upper()
+    return _wrapped(headline(report).removeprefix(f"{word}  "), width, _badge(word) + "  ", len(word) + 2, prose=False)
+
+
+def _finding(finding: Finding, width: int) -> Iterator[Text]:
+    yield Text.assemble(_badge(finding.severity), "  ", (visible(finding.rule), "bold"), f"  ({finding.blame})")
+    yield from _wrapped(finding.message, width, "  ")
+    named = finding.tensors[:TENSORS_SHOWN]
+    for position, name in enumerate(named):
+        label = "" if position else "worst:" if finding.count > 1 else "in:"
+        yield Text.assemble(f"  {label:<{7 if finding.count > 1 else 4}}", (visible(name), "cyan"))
+    yield from _wrapped(finding.hint, width, "  ")
+
+
+def _stages(report: Report, width: int) -> Iterator[Text]:
+    ran = [stage for stage in report.stages if stage.status != "skipped"]
+    columns = [(stage.name, status_word(stage), duration(stage.seconds)) for stage in ran]
+    widths = [max(map(len, column)) for column in zip(*columns, strict=True)]
+    for stage, (name, status, time) in zip(ran, columns, strict=True):
+        lead = Text.assemble(f"{name:<{widths[0]}}  ", _badge(status), " " * (widths[1] - len(status)))
+        lead += f"  {time:>{widths[2]}}  "
+        yield from _wrapped(stage_gist(report, stage), width, lead, len(lead))
+
+
+def _changes(changes: Changes, width: int) -> Iterator[Text]:
+    if not changes.items:
+        yield Text("  nothing is new, worse or changed")
+    column = max((len(change.kind) for change in changes.items), default=0) + 2
+    for change in changes.items:
+        lead = Text.assemble("  ", _badge(change.kind), " " * (column - len(change.kind)))
+        yield from _wrapped(f"{change.what}: {change.detail}", width, lead, len(lead))
+
+
+def _wrapped(text: str, width: int, lead: Text | str = "", indent: int = 2, *, prose: bool = True) -> Iterator[Text]:
+    """Breaks only at spaces, so that a name stays whole for grep and for a double click, however long it is."""
+    lines = textwrap.wrap(
+        visible(" ".join(text.split()) if prose else text),
+        width,
+        initial_indent=" " * len(lead),
+        subsequent_indent=" " * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    first = Text.assemble(lead, lines[0][len(lead) :] if lines else "")
+    first.rstrip()
+    yield first
+    yield from map(Text, lines[1:])
+
+
+def _badge(word: str) -> Text:
+    return Text.assemble((word, STYLES[Badge(word).tone]))
+
+
+def _clause(sentence: str) -> str:
+    return sentence.strip().removesuffix(".")
