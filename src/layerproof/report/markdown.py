@@ -50,7 +50,7 @@ def pages(report: Report) -> list[Page]:
     """The summary, then a page for each other section that this run has something to show in."""
     key = model_key(report.model.id)
     return [
-        Page(f"{key}-{section.key}", _prose(section.gist), _blocks(section.blocks) + "\n")
+        Page(f"{key}-{section.key}", escape(section.gist), _blocks(section.blocks) + "\n")
         for section in sections(report)
     ]
 
@@ -75,7 +75,7 @@ def _block(block: Block) -> str:
         case Picture(svg, caption):
             # Prefect strips inline SVG but shows it as an image, where tooltips would be dead weight.
             data = base64.b64encode(serialised(svg, tooltips=False).encode()).decode()
-            return f"![chart](data:image/svg+xml;base64,{data})\n\n{_prose(caption)}"
+            return f"![chart](data:image/svg+xml;base64,{data})\n\n{escape(caption)}"
         case Folded(title, blocks):
             return f"<details><summary>{html.escape(visible(title))}</summary>\n\n{_blocks(blocks)}\n\n</details>"
 
@@ -100,13 +100,14 @@ def _span(span: Span, *, in_table: bool = False) -> str:
         case Name(text):
             return _code(visible(text), in_table)
         case Badge(text):
-            return f"{_MARKS[span.tone]}**{_prose(text)}**"
+            return f"{_MARKS[span.tone]}**{escape(text)}**"
         case Figure(text):
-            return _prose(text)
-    return _prose(span, in_table)
+            return escape(text)
+    return escape(span, in_table)
 
 
-def _prose(text: str, in_table: bool = False) -> str:
+def escape(text: str, in_table: bool = False) -> str:
+    """Untrusted prose as one line of markdown that shows just that prose."""
     words = map(visible, text.split())
     escaped = (_code(word, in_table) if _ADDRESS.search(word) else _SYNTAX.sub(r"\\\g<0>", word) for word in words)
     return _LIST_MARK.sub(r"\1\\\2", " ".join(escaped))
