@@ -9,6 +9,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -68,13 +69,14 @@ class _Process:
         updates, self._sender = SPAWN.Pipe(duplex=False)
         self._pool = ProcessPool(1, initializer=_start, initargs=[self._output.name, self._sender], context=SPAWN)
         self._pid: int | None = None
+        self._awaited: Future[Any] = Future()
         threading.Thread(target=_relay, args=[updates], daemon=True).start()
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], timeout: float | None) -> Any:
         try:
             if self._pid is None:  # starting up is not counted against the first call's time
-                self._pid = self._pool.schedule(os.getpid).result()
-            return self._pool.schedule(_run, args=[self._device, function, args]).result(timeout)
+                self._pid = self._schedule(os.getpid).result()
+            return self._schedule(_run, self._device, function, args).result(timeout)
         except TimeoutError:
             raise WorkerTimeoutError(f"no answer from {self._device} within {timeout:g} s") from None
         except ProcessExpired as error:
@@ -83,8 +85,13 @@ class _Process:
             crash.add_note(Path(self._output.name).read_text(errors="replace")[-4000:])
             raise crash from None
 
+    def _schedule(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        self._awaited = self._pool.schedule(function, args=args)
+        return self._awaited
+
     def kill(self) -> None:
         self._pool.stop()
+        self._awaited.cancel()  # a stopped pool would leave a caller in another thread waiting for ever
         for child in multiprocessing.active_children():
             if child.pid == self._pid:
                 child.kill()  # a hung C call never gets to handle the pool's SIGTERM
