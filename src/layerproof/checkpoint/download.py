@@ -1,0 +1,141 @@
+"""Bringing a revision's files here. The hub's client starts a killed download afresh, so this one is our own."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from huggingface_hub import try_to_load_from_cache
+
+from layerproof.checkpoint import hub
+from layerproof.checkpoint.claims import changing, claim
+from layerproof.checkpoint.content import Advance
+from layerproof.checkpoint.disk import link, require_room, writing
+from layerproof.checkpoint.downloaded import (
+    FREED,
+    ORIGIN,
+    download_folder,
+    open_download,
+    read_origin,
+    read_stub,
+    stub_path,
+)
+from layerproof.checkpoint.model import Checkpoint
+from layerproof.checkpoint.origin import HubFile, Origin
+from layerproof.checkpoint.parallel import each
+from layerproof.home import write_atomically
+
+PARTIAL = ".partial"
+
+
+class Download(NamedTuple):
+    checkpoint: Checkpoint
+    downloaded_bytes: int
+    mismatched: list[str]  # the files whose hash is not the hub's. They are kept, for other stages to say more.
+
+
+def download(origin: Origin) -> Download:
+    """Whatever is here already is hashed again: neither a size nor a time shows that a file is unchanged."""
+    folder = download_folder(origin.id, origin.revision)
+    with writing(folder.parent), changing(folder):
+        folder.mkdir(exist_ok=True)
+        if read_origin(folder) != origin:
+            write_atomically(folder / ORIGIN, origin.model_dump_json())
+        offers = {name: list(_offers(origin, folder, name)) for name in origin.files}
+        absent = [name for name in origin.files if not offers[name]]
+        _require_room(origin, folder, absent)
+
+        def verify(name: str, advance: Advance) -> bool:
+            return any(_take(offer, origin.files[name], folder, name, advance) for offer in offers[name])
+
+        offered = {name: file.size for name, file in origin.files.items() if offers[name]}
+        absent += [name for name, sound in each(f"verify {origin.id}", offered, verify, hub.CONNECTIONS) if not sound]
+        _require_room(origin, folder, absent)
+        sizes = {name: origin.files[name].size for name in absent}
+        left = sum(size - _partial_size(folder, name) for name, size in sizes.items())
+        fetched = each(f"download {origin.id}", sizes, functools.partial(_fetch, origin, folder), hub.CONNECTIONS)
+        mismatched = sorted(name for name, sound in fetched if not sound)
+        checkpoint = open_download(origin)
+        claim(folder, checkpoint.files)
+        return Download(checkpoint, left, mismatched)
+
+
+class _Offer(NamedTuple):
+    """Something on this machine that may be a wanted file."""
+
+    kind: Literal["here", "freed", "other revision", "hub cache"]
+    path: Path
+
+
+def _offers(origin: Origin, folder: Path, name: str) -> Iterator[_Offer]:
+    if (folder / name).is_file():
+        yield _Offer("here", folder / name)
+    if stub_path(folder, name).is_file():
+        yield _Offer("freed", stub_path(folder, name))
+    for other in folder.parent.glob(download_folder(origin.id, "*").name):
+        path = other / name
+        if other != folder and path.is_file() and _hash_listed(other, name) == origin.files[name].hash:
+            yield _Offer("hub cache" if path.is_symlink() else "other revision", path)
+    if isinstance(cached := try_to_load_from_cache(origin.id, name, revision=origin.revision), str):
+        yield _Offer("hub cache", Path(cached))
+
+
+def _hash_listed(folder: Path, name: str) -> str | None:
+    origin = read_origin(folder)
+    return origin.files[name].hash if origin and name in origin.files else None
+
+
+def _take(offer: _Offer, file: HubFile, folder: Path, name: str, advance: Advance) -> bool:
+    """Makes `offer` the download's file, if its hash is right."""
+    path = folder / name
+    with contextlib.suppress(FileNotFoundError):  # pruned since it was offered, or a stub's shard is gone
+        if offer.kind == "freed":
+            stub = read_stub(folder, name)
+            if stub and file.matches(functools.partial(stub.read, folder / FREED), advance):
+                path.unlink(missing_ok=True)
+                return True
+        elif _matches(offer.path, file, advance):
+            if offer.kind == "other revision":
+                link(offer.path, path)
+            elif offer.kind == "hub cache":  # a symbolic link, which --delete-original leaves alone
+                path.parent.mkdir(exist_ok=True)
+                path.unlink(missing_ok=True)
+                path.symlink_to(offer.path.resolve())
+            return True
+    return False
+
+
+def _fetch(origin: Origin, folder: Path, name: str, advance: Advance) -> bool:
+    file, partial = origin.files[name], folder / PARTIAL / name
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    stub_path(folder, name).unlink(missing_ok=True)
+    # A wrong hash may come from a damaged remnant or a bad transfer, so it counts only the second time.
+    for start in (min(_partial_size(folder, name), file.size), 0):
+        advance(start)
+        with partial.open("ab") as sink:
+            sink.truncate(start)
+            for chunk in hub.stream(origin, name, start, file.size):
+                sink.write(chunk)
+                advance(len(chunk))
+        if sound := _matches(partial, file, lambda _: None):
+            break
+    (folder / name).parent.mkdir(exist_ok=True)
+    partial.replace(folder / name)
+    return sound
+
+
+def _matches(path: Path, file: HubFile, advance: Advance) -> bool:
+    with path.open("rb", buffering=0) as stream:
+        return file.matches(lambda offset, length: os.pread(stream.fileno(), length, offset), advance)
+
+
+def _partial_size(folder: Path, name: str) -> int:
+    partial = folder / PARTIAL / name
+    return partial.stat().st_size if partial.exists() else 0
+
+
+def _require_room(origin: Origin, folder: Path, names: list[str]) -> None:
+    left = sum(origin.files[name].size - _partial_size(folder, name) for name in names)
+    require_room(folder.parent, left, f"Downloading {origin.id}")

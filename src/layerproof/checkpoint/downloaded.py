@@ -1,0 +1,116 @@
+"""A download of layerproof's own. Its weight files may have been freed, and are then read out of their shards."""
+
+import bisect
+import contextlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from layerproof.checkpoint.files import LocalFiles
+from layerproof.checkpoint.model import Checkpoint, open_checkpoint
+from layerproof.checkpoint.origin import Origin
+from layerproof.home import area
+
+FREED = ".freed"  # holds a stub for each freed file, and a link to each shard that a stub names
+ORIGIN = ".origin.json"
+
+
+class Extent(NamedTuple):
+    offset: int  # in the original file
+    length: int
+    shard: str  # a file's name in FREED
+    shard_offset: int
+
+
+class Stub(BaseModel):
+    """With its shards, this gives back every byte of a freed file."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    header: bytes
+    extents: list[Extent]  # in file order, none empty
+
+    def read(self, shards: Path, offset: int, length: int) -> bytes:
+        stop = offset + length
+        parts = [self.header[offset:stop]]
+        number = max(bisect.bisect_right(self.extents, offset, key=lambda extent: extent.offset) - 1, 0)
+        while number < len(self.extents) and (extent := self.extents[number]).offset < stop:
+            skipped = max(offset - extent.offset, 0)
+            with (shards / extent.shard).open("rb") as shard:
+                shard.seek(extent.shard_offset + skipped)
+                parts.append(shard.read(max(min(extent.length, stop - extent.offset) - skipped, 0)))
+            number += 1
+        return b"".join(parts)
+
+
+class DownloadedFiles(LocalFiles):
+    """Looks the same whether or not files were freed, so that a second run finds what the first one found."""
+
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(download_folder(origin.id, origin.revision))
+        self.origin = origin
+        self.stubs = {
+            self.address(name): stub
+            for name in origin.files
+            if name not in self.sizes and (stub := read_stub(self.folder, name))
+        }
+        self.sizes = {
+            name: self.sizes.get(name, file.size)
+            for name, file in sorted(origin.files.items())
+            if name in self.sizes or self.address(name) in self.stubs
+        }
+
+    def read(self, file: str, offset: int, length: int) -> bytes:
+        stub = self.stubs.get(self.address(file))
+        return stub.read(self.folder / FREED, offset, length) if stub else super().read(file, offset, length)
+
+
+def download_folder(repo: str, commit: str) -> Path:
+    return area("downloads") / f"{repo.replace('/', '--')}@{commit}"
+
+
+def stub_path(folder: Path, name: str) -> Path:
+    return folder / FREED / f"{quote(name, safe='')}.json"
+
+
+def read_stub(folder: Path, name: str) -> Stub | None:
+    with contextlib.suppress(OSError, ValidationError):
+        return Stub.model_validate_json(stub_path(folder, name).read_bytes())
+    return None
+
+
+def read_origin(folder: Path) -> Origin | None:
+    with contextlib.suppress(OSError, ValidationError):
+        return Origin.model_validate_json((folder / ORIGIN).read_bytes())
+    return None
+
+
+def has_freed_files(folder: Path) -> bool:
+    return any((folder / FREED).glob("*.json"))
+
+
+def open_download(origin: Origin) -> Checkpoint:
+    checkpoint = open_checkpoint(DownloadedFiles(origin), origin.id, origin.revision)
+    follow_stubs(checkpoint)
+    return checkpoint
+
+
+def follow_stubs(checkpoint: Checkpoint) -> None:
+    """Points the tensors of freed files at their shards. The headers go on describing the originals."""
+    files = checkpoint.files
+    assert isinstance(files, DownloadedFiles)
+    moved = {
+        (file, extent.offset): (str(files.folder / FREED / extent.shard), extent.shard_offset)
+        for file, stub in files.stubs.items()
+        for extent in stub.extents
+    }
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.file in files.stubs:
+            file, offset = moved[tensor.file, tensor.offset] if tensor.length else (os.devnull, 0)
+            checkpoint.tensors[name] = tensor._replace(file=file, offset=offset)
+    if files.stubs:
+        for derived in vars(checkpoint).keys() - Checkpoint.__dataclass_fields__.keys():
+            delattr(checkpoint, derived)  # cached properties, which hold the old addresses

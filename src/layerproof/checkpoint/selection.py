@@ -1,0 +1,66 @@
+"""Which of the files in a repo or a folder make up a checkpoint."""
+
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from layerproof.errors import UsageError
+
+WEIGHTS = ".safetensors"
+CONFIGS_AND_TOKENIZER = (
+    "*config*.json",
+    "recipe.y*ml",
+    "tokenizer*",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "tekken.json",
+    "*vocab*.json",
+    "*vocab*.txt",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template*",
+)
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+def companions(sizes: Mapping[str, int], *, code: bool = False) -> list[str]:
+    """What a loader needs besides the weights and their index. Python files count only with `code`."""
+    return sorted(
+        name
+        for name in sizes
+        if "/" not in name and not name.endswith((WEIGHTS, *PICKLES))
+        if (code if name.endswith(".py") else any(fnmatchcase(name, pattern) for pattern in CONFIGS_AND_TOKENIZER))
+    )
+
+
+def weight_files(names: Iterable[str], indexed: Collection[str]) -> list[str]:
+    """Those at the top level and those that the index names, but not Mistral's second copy in its own layout."""
+    found = [name for name in names if name.endswith(WEIGHTS) and ("/" not in name or name in indexed)]
+    return [name for name in found if name in indexed or not name.startswith("consolidated")] or found
+
+
+def refuse_other_formats(model: str, names: Collection[str]) -> None:
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise UsageError(
+            f"{model} is in GGUF format, and layerproof reads only safetensors. "
+            "Give the checkpoint that it was converted from."
+        )
+    if any(name.lower().endswith(PICKLES) for name in names):
+        raise UsageError(
+            f"{model} holds pickled weights, which can run code when opened, and layerproof reads only safetensors. "
+            "Convert it where you trust it: load it with transformers and call save_pretrained()."
+        )
+
+
+def require_weights(model: str, names: Collection[str], index: str) -> None:
+    """An index whose files are all gone passes here: that is a damaged checkpoint, not a wrong argument."""
+    if index in names or weight_files(names, ()):
+        return
+    if folders := sorted({name.rpartition("/")[0] for name in names if name.endswith(WEIGHTS)}):
+        listed = ", ".join(folders[:5]) + (", ..." if len(folders) > 5 else "")
+        raise UsageError(f"{model} has safetensors files only in subfolders ({listed}). Give one of those as a folder.")
+    refuse_other_formats(model, names)
+    raise UsageError(
+        f"{model} holds no safetensors file. Give the folder or repo that has the weights and config.json."
+    )
