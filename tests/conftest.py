@@ -5,6 +5,8 @@ import pytest
 os.environ["DO_NOT_TRACK"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+pytest_plugins = ["tests.support.fake_hub"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
