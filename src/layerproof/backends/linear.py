@@ -1,0 +1,69 @@
+"""NVFP4 linear kernels. The built-in ones follow the same protocol as a user's: see docs/own-kernel.md."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import torch
+
+from layerproof.backends.refs import Code, built_in, load_code, loading
+from layerproof.errors import CannotRunError
+from layerproof.nvfp4.codec import Packed
+from layerproof.report.details import KernelIdentity
+
+Scheme = Literal["W4A16", "W4A4"]
+Layer = Callable[[torch.Tensor], torch.Tensor]  # bf16 [M, K] to [M, N]
+
+# The name, its module in backends/builtin, and the library behind it.
+BUILT_IN = {
+    "triton": ("triton_linear", "triton"),
+    "torch": ("torch_linear", "torch"),
+    "humming": ("humming_linear", "humming"),
+    "scaled-mm": ("scaled_mm", "torch"),
+    "emulated-w4a4": ("emulated_w4a4", "torch"),
+}
+
+
+@dataclass(frozen=True)
+class LinearKernel:
+    identity: KernelIdentity
+    scheme: Scheme
+    repeatable: bool
+    code: Any
+
+    def refusal(self, shape: tuple[int, int]) -> str | None:
+        """Why it cannot take an [N, K] weight, if it cannot. Such a weight is not checked; it is no fault."""
+        reason = self.code.refusal(*shape) if hasattr(self.code, "refusal") else None
+        return str(reason) if reason else None
+
+    def prepare(self, weight: Packed) -> Layer:
+        layer: Layer = self.code.prepare(weight.codes, weight.scales, weight.global_scale, weight.input_scale)
+        return layer
+
+
+@functools.cache
+def load_linear_kernel(ref: str, device: torch.device) -> LinearKernel:
+    if ref.lower() == "auto":
+        ref = "triton" if device.type == "cuda" else "torch"
+    with loading("linear", ref):
+        code = _built_in(ref.lower()) if ref.lower() in BUILT_IN else load_code(ref, BUILT_IN)
+        code.require("SCHEME", "prepare")
+        module = code.namespace
+        if module.SCHEME not in get_args(Scheme):
+            raise CannotRunError(f"its SCHEME is {module.SCHEME!r}, not 'W4A16' or 'W4A4'")
+        if hasattr(module, "unavailable") and (reason := module.unavailable(device)):
+            raise CannotRunError(reason)
+        return LinearKernel(code.identity, module.SCHEME, bool(getattr(module, "REPEATABLE", True)), module)
+
+
+def _built_in(name: str) -> Code:
+    module, library = BUILT_IN[name]
+    try:
+        return Code(importlib.import_module(f"layerproof.backends.builtin.{module}"), built_in(name, library))
+    except ModuleNotFoundError as error:
+        if error.name != library:
+            raise
+        package = "humming-kernels" if library == "humming" else library
+        raise CannotRunError(f"{library} is not installed (pip install {package})") from None

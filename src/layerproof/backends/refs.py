@@ -1,0 +1,124 @@
+"""From a kernel's REF to its code and its identity. This runs the code, so it belongs in the worker."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from layerproof import __version__
+from layerproof.backends.digest import digest_of, root_of
+from layerproof.cache import code_version
+from layerproof.errors import CannotRunError, suggest
+from layerproof.report.details import KernelIdentity
+
+HUB_REPO = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?:v?(?P<version>\d{1,4})|(?P<revision>.+)))?")
+MODULE = re.compile(r"(?P<module>\w+(?:\.\w+)*)(?::(?P<attribute>\w+))?")
+
+
+@dataclass(frozen=True)
+class Code:
+    namespace: Any  # a module, or an object inside one
+    identity: KernelIdentity
+
+    def require(self, *names: str) -> None:
+        if missing := [name for name in names if not hasattr(self.namespace, name)]:
+            raise CannotRunError(f"it does not define {' or '.join(missing)} (see docs/own-kernel.md)")
+
+
+@contextmanager
+def loading(kind: str, ref: str) -> Iterator[None]:
+    """Whatever stops a kernel from loading becomes one sentence that names it."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        cause = str(error) if isinstance(error, CannotRunError) else f"{type(error).__name__}: {error}"
+        cause = " ".join(cause.split())
+        stop = "" if cause.endswith((".", "?")) else "."
+        raise CannotRunError(f"The {kind} kernel '{ref}' cannot be loaded: {cause}{stop}") from error
+
+
+def built_in(name: str, library: str | None = None) -> KernelIdentity:
+    """`library` is the package that does the work, when it is not torch alone."""
+    library = library or "torch"
+    version = f"{library} {importlib.import_module(library).__version__}, layerproof {__version__}+{code_version()[:8]}"
+    return KernelIdentity(name=name, origin="built in", version=version)
+
+
+def load_code(ref: str, built_ins: Collection[str] = ()) -> Code:
+    """`built_ins` are the names to suggest if `ref` looks like a misspelling."""
+    path = Path(ref)
+    if path.exists():
+        path = path.resolve()
+        is_kernels_folder = (path / "metadata.json").is_file() or any(path.glob("build/*/metadata.json"))
+        module = _from_kernels_folder(path) if is_kernels_folder else _from_path(path)
+        return Code(module, _local_identity(path.stem, path))
+    if path.is_absolute():
+        raise CannotRunError("there is no such file or folder")
+    if match := HUB_REPO.fullmatch(ref):
+        return _from_hub(match["repo"], match["version"], match["revision"])
+    if (match := MODULE.fullmatch(ref)) and (root := _find(match["module"].partition(".")[0])):
+        module = importlib.import_module(match["module"])
+        namespace = getattr(module, match["attribute"]) if match["attribute"] else module
+        if match["module"].startswith("layerproof."):
+            return Code(namespace, built_in(ref))
+        return Code(namespace, KernelIdentity(name=ref, origin=f"module at {root}", version=digest_of(root)))
+    raise CannotRunError(f"it is no built-in name, repo, folder or importable module. {suggest(ref, built_ins)}")
+
+
+def _find(package: str) -> Path | None:
+    """As `python -m` would, but the current folder comes last, so that nothing in it shadows a library."""
+    if root_of(package) is None and (Path(f"{package}.py").is_file() or Path(package).is_dir()):
+        sys.path.append(str(Path.cwd()))
+    return root_of(package)
+
+
+def _from_hub(repo: str, version: str | None, revision: str | None) -> Code:
+    if version is None and revision is None:
+        raise CannotRunError(f"there is no such folder, and a hub repo needs a version or a commit, as in {repo}@1")
+    import kernels
+
+    module = kernels.get_kernel(repo, version=None if version is None else int(version), revision=revision)
+    source = next(loaded.repo_info for loaded in reversed(kernels.get_loaded_kernels()) if loaded.module is module)
+    if source is None:  # LOCAL_KERNELS has redirected it
+        return Code(module, _local_identity(repo, Path(str(module.__file__)).parent))
+    return Code(module, KernelIdentity(name=repo, origin=f"hub repo {source.repo_id}", version=str(source.revision)))
+
+
+def _from_kernels_folder(folder: Path) -> ModuleType:
+    import kernels
+
+    module = kernels.get_local_kernel(folder)
+    if not Path(str(module.__file__)).is_relative_to(folder):
+        # `kernels` keeps modules by the id in metadata.json, and has handed back another folder's.
+        _forget(module.__name__)
+        module = kernels.get_local_kernel(folder)
+    return module
+
+
+def _from_path(path: Path) -> ModuleType:
+    entry = path / "__init__.py" if path.is_dir() else path
+    name = f"layerproof_kernel_{path.stem.replace('.', '_')}"
+    spec = importlib.util.spec_from_file_location(name, entry)
+    if spec is None or spec.loader is None or not entry.is_file():
+        raise CannotRunError("it is neither a Python file nor a folder with an __init__.py or a metadata.json")
+    if path.is_file() and str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # a script may import its neighbours
+    _forget(name)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _forget(package: str) -> None:
+    for name in [name for name in sys.modules if name == package or name.startswith(f"{package}.")]:
+        del sys.modules[name]
+
+
+def _local_identity(name: str, path: Path) -> KernelIdentity:
+    return KernelIdentity(name=name, origin=f"{'folder' if path.is_dir() else 'file'} {path}", version=digest_of(path))

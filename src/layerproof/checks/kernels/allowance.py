@@ -1,0 +1,40 @@
+"""The one rule that every kernel is judged by: how far a row of its output may be from the exact row.
+
+Results are shares of the allowance. Above 1 fails, and so does NaN.
+"""
+
+import torch
+
+# A row's error may be this many times a plain implementation's. Real FlashMLA uses less than half of that.
+MARGIN = 3.0
+# The plain error counts as at least this share of the row's norm, since a row can round luckily. For the half
+# types it is a quarter of the spacing at 1. fp32's is set by long sums instead, and is 1/16 of TF32's rounding.
+FLOOR = {torch.bfloat16: 2.0**-9, torch.float16: 2.0**-12, torch.float32: 2.0**-15}
+# A log-sum-exp is fp32 whatever the working dtype.
+LSE_ABSOLUTE, LSE_RELATIVE = 1e-4, 1e-5
+
+
+def row_shares(
+    output: torch.Tensor, exact: torch.Tensor, plain_error: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """Rows lie along the last dimension; `plain_error` has an L2 norm for each. A row of zeros must be exact."""
+    error = torch.linalg.vector_norm(output - exact, dim=-1)
+    allowance = MARGIN * torch.maximum(plain_error, FLOOR[dtype] * torch.linalg.vector_norm(exact, dim=-1))
+    return (error / allowance).masked_fill_(error == 0, 0.0)
+
+
+def lse_shares(lse: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    """Infinities must match."""
+    shares = (lse - exact).abs() / (LSE_ABSOLUTE + LSE_RELATIVE * exact.abs().nan_to_num(posinf=0.0))
+    return shares.masked_fill_(lse == exact, 0.0)
+
+
+def misshapen(output: object, exact: torch.Tensor) -> str | None:
+    """Why `output` cannot be compared at all. Left to broadcasting, a wrong shape could pass."""
+    if not isinstance(output, torch.Tensor):
+        return f"is a {type(output).__name__}, not a tensor"
+    if output.shape != exact.shape:
+        return f"has shape {list(output.shape)}, not {list(exact.shape)}"
+    if output.device != exact.device or not output.is_floating_point():
+        return f"is {output.dtype} on {output.device}, not a float on {exact.device}"
+    return None

@@ -1,0 +1,84 @@
+"""Inputs for an NVFP4 linear kernel, and the output that it owes for them."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from layerproof.backends.linear import Scheme
+from layerproof.checks.kernels.allowance import FLOOR, row_shares
+from layerproof.nvfp4 import codec
+from layerproof.nvfp4.codec import Packed
+from layerproof.nvfp4.format import BLOCK, FULL_RANGE
+
+DTYPE = torch.bfloat16
+
+CHUNK_BYTES = 2**27  # of decoded weight at a time; decoding needs half as much again
+# A plain kernel rounds the weights and the output to bf16. Each rounding has an RMS error of 0.85 x 2^-9.
+PLAIN_ERROR = 0.85 * math.sqrt(2) * FLOOR[DTYPE]
+# The error of a row of a few outputs is too much a matter of luck, so it gets the allowance of a row this wide.
+NARROWEST_ROW = 32
+# Inputs keep this share of their distance from the nearest NVFP4 value. None then lies within 0.9% of a tie,
+# where a right W4A4 kernel, with its approximate reciprocals, may round the other way.
+OFF_GRID = 0.7
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """In units of the input scale, so that one set serves every weight of a width."""
+
+    values: torch.Tensor  # fp32 [M, K]
+    rounded: torch.Tensor  # what W4A4 makes of them
+
+
+@dataclass(frozen=True)
+class Expectation:
+    x: torch.Tensor  # bf16 [M, K]
+    exact: torch.Tensor  # fp64 [M, N]
+    feature_sizes: torch.Tensor  # [N]: the norm of each row of the weight
+    plain_error: torch.Tensor  # [M], in units of those norms
+
+    def shares(self, output: torch.Tensor) -> torch.Tensor:
+        """Of the allowance, for each row. Features count equally, so a fault in a small one is not drowned."""
+        return row_shares(output / self.feature_sizes, self.exact / self.feature_sizes, self.plain_error, DTYPE)
+
+
+@functools.lru_cache(maxsize=32)
+def make_inputs(rows: int, width: int, seed: int, device: torch.device, reach: float = 1.0) -> Inputs:
+    """The largest is `reach` times what the input scale was calibrated for. Blocks differ in size, and one is zero."""
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    blocks = torch.randn(rows, width // BLOCK, BLOCK, generator=generator)
+    blocks *= 2 ** (-2 * torch.rand(rows, width // BLOCK, 1, generator=generator))
+    if rows > 1:
+        blocks[1, 0] = 0
+    values = (blocks * (reach * FULL_RANGE / blocks.abs().max())).flatten(1)
+    rounded = codec.round_activations(values, 1.0)
+    both = torch.stack([torch.lerp(rounded, values, OFF_GRID), rounded])
+    return Inputs(*both.to(device, non_blocking=True))
+
+
+def expect(weight: Packed, inputs: Inputs, scheme: Scheme, precision: torch.dtype) -> Expectation:
+    """Sums in `precision`. The global scales are applied last and in fp64, so that none can overflow."""
+    assert weight.input_scale is not None
+    n, k = weight.shape
+    x = (inputs.values * weight.input_scale).to(DTYPE)
+    seen, input_scale = (inputs.rounded, weight.input_scale) if scheme == "W4A4" else (x, 1.0)
+    seen = seen.to(precision)
+    unscaled = replace(weight, global_scale=1.0)
+    step = max(1, CHUNK_BYTES // (k * precision.itemsize))
+    chunks = [_product_and_norms(seen, unscaled.rows(start, start + step)) for start in range(0, n, step)]
+    products, norms = chunks[0] if len(chunks) == 1 else (torch.cat(part, -1) for part in zip(*chunks, strict=True))
+    # Over a weight row's norm, an output is typically as large as the input's RMS.
+    typical_to_error = PLAIN_ERROR * input_scale * math.sqrt(max(n, NARROWEST_ROW) / k)
+    return Expectation(
+        x,
+        exact=products.double() * (input_scale * weight.global_scale),
+        feature_sizes=(norms.double() * weight.global_scale).clamp_(min=1e-100),  # a zero row owes exact zeros
+        plain_error=torch.linalg.vector_norm(seen, dim=1, dtype=torch.float64) * typical_to_error,
+    )
+
+
+def _product_and_norms(x: torch.Tensor, weight: Packed) -> tuple[torch.Tensor, torch.Tensor]:
+    values = codec.decode(weight, x.dtype)
+    return torch.nn.functional.linear(x, values), torch.linalg.vector_norm(values, dim=1)
