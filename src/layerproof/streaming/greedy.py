@@ -1,0 +1,66 @@
+"""Greedy generation, with enough of a record to say where two runs part."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import GenerationConfig
+
+from layerproof import progress
+from layerproof.streaming.skeleton import Model, hidden_state
+
+# Not cuDNN's, which builds a plan for every new length and so for every token.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Trace(NamedTuple):
+    """One module's output at one step, reduced to two sums that any changed element moves."""
+
+    step: int
+    module: str
+    sums: torch.Tensor  # fp64 [2]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    tokens: torch.Tensor  # [prompts, steps]
+    logits: torch.Tensor  # fp32 [prompts, steps, vocabulary], on the host
+    traces: list[Trace]  # in the order in which the modules ran
+    seconds: float
+
+
+def generate(
+    model: Model, device: torch.device, prompts: list[list[int]], steps: int, watched: list[str], label: str
+) -> Transcript:
+    """All prompts in one batch, for exactly `steps` tokens, whatever the checkpoint's generation config says."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+    model.generation_config = GenerationConfig(max_new_tokens=steps, do_sample=False, use_cache=True)
+    logits: list[torch.Tensor] = []
+    traces: list[Trace] = []
+
+    def keep_logits(module: Any, args: Any, output: Any) -> None:
+        logits.append(output.logits[:, -1].float().cpu())
+
+    def trace(name: str, module: Any, args: Any, output: Any) -> None:
+        hidden = hidden_state(output)
+        sums = [hidden.sum(dtype=torch.float64), torch.linalg.vector_norm(hidden, dtype=torch.float64)]
+        traces.append(Trace(len(logits), name, torch.stack(sums)))
+        advance(1)
+
+    with ExitStack() as stack, torch.no_grad(), sdpa_kernel(_ATTENTION):
+        advance = stack.enter_context(progress.track(label, steps * len(watched)))
+        stack.enter_context(model.register_forward_hook(keep_logits))
+        for name in watched:
+            stack.enter_context(model.get_submodule(name).register_forward_hook(partial(trace, name)))
+        started = time.perf_counter()
+        tokens = model.generate(input_ids=ids, attention_mask=mask)[:, width:].cpu()
+        seconds = time.perf_counter() - started
+    sums = torch.stack([trace.sums for trace in traces]).cpu()
+    traces = [trace._replace(sums=on_host) for trace, on_host in zip(traces, sums, strict=True)]
+    return Transcript(tokens, torch.stack(logits, dim=1), traces, seconds)

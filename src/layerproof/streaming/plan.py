@@ -1,0 +1,155 @@
+"""Which of a checkpoint's weights make each of the model's tensors, by transformers' own conversion mapping."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from layerproof.checkpoint.model import Checkpoint
+from layerproof.checkpoint.names import SYNONYMS, module_of, role_of
+from layerproof.checkpoint.weights import Format, Weight
+from layerproof.streaming.binding import Binding, Conversion, Part
+from layerproof.streaming.skeleton import CannotStreamError, Model, build_skeleton, decoder_layers, first_line, path_of
+
+ABSENT = "is not in the checkpoint"
+# compressed-tensors folds a rotation into the weights unless it is applied at one of these places.
+_AT_RUN_TIME = re.compile(r'"location": "(input|output|k_cache|q_attn)"')
+
+
+@dataclass
+class Plan:
+    model: Model  # with no weights
+    layers: list[str]  # paths in the model, as are all names here but the weights' own
+    bindings: dict[str, Binding] = field(default_factory=dict)
+    unused: list[Weight] = field(default_factory=list)
+    faults: dict[str, str] = field(default_factory=dict)  # why a tensor cannot be made, reading on from its name
+
+    @property
+    def embedding(self) -> str | None:
+        return path_of(self.model, self.model.get_input_embeddings())
+
+    @property
+    def head(self) -> str | None:
+        return path_of(self.model, self.model.get_output_embeddings())
+
+    @property
+    def landmarks(self) -> list[str]:
+        """The modules whose outputs two runs are compared at: the layers, and those beside them that have weights."""
+        owners = dict.fromkeys(target.rpartition(".")[0] for target in self.bindings)
+        home = self.layers[0].rsplit(".", 2)[0]
+        beside = [path for path in owners if path.rpartition(".")[0] == home or path in (self.embedding, self.head)]
+        return [*self.layers, *beside]
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.model.get_input_embeddings().num_embeddings)
+
+    def bindings_under(self, path: str) -> list[Binding]:
+        return [binding for target, binding in self.bindings.items() if target.startswith(f"{path}.")]
+
+    def stored_name(self, path: str) -> str:
+        """What the checkpoint calls a module of the model."""
+        return next((module_of(binding.tensors[0].name) for binding in self.bindings_under(path)), path)
+
+
+def make_plan(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype | None = None) -> Plan:
+    """Reads no weights. Raises CannotStreamError if there is no model to put them in."""
+    declared = checkpoint.text_config.get("quantization_config")
+    if isinstance(declared, dict) and _AT_RUN_TIME.search(json.dumps(declared.get("transform_config"))):
+        raise CannotStreamError("its transform_config rotates activations at run time, which layerproof does not do")
+    model = build_skeleton(checkpoint, trust_remote_code, dtype)
+    plan, names = Plan(model, decoder_layers(model)), _Names(model)
+    parts: dict[str, list[Part]] = {}
+    for weight in checkpoint.weights.values():
+        if placed := names.place(weight):
+            parts.setdefault(placed[0], []).append(placed[1])
+        else:
+            plan.unused.append(weight)
+    for target, its_parts in parts.items():
+        for binding in names.bindings(target, sorted(its_parts, key=lambda part: dot_natural_key(part.key))):
+            plan.bindings[binding.target] = binding
+            if fault := _fault(binding):
+                plan.faults[binding.parts[0].weight.name if len(binding.parts) == 1 else binding.target] = fault
+    for pair in [*model.all_tied_weights_keys.items()] * 2:  # twice, for three tied tensors of which the last is stored
+        if stored := next((plan.bindings[name] for name in pair if name in plan.bindings), None):
+            plan.bindings = dict.fromkeys(pair, stored) | plan.bindings
+    optional = model._keys_to_ignore_on_load_missing or ()
+    for name in names.wanted:
+        if name not in plan.bindings and not any(re.search(pattern, name) for pattern in optional):
+            plan.faults[name.removesuffix(".weight")] = ABSENT
+    return plan
+
+
+class _Names:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.wanted: dict[str, torch.Tensor] = model.state_dict()
+        self._by_role = {role_of(name): name for name in self.wanted}
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+
+    def place(self, weight: Weight) -> tuple[str, Part] | None:
+        """The model's tensor that a weight goes into."""
+        prefix = self.model.base_model_prefix
+        for key in self._spellings(weight):
+            target, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.wanted)
+            if target not in self.wanted and key in self.wanted:
+                target, pattern = key, None
+            if target in self.wanted:
+                owner = self.model.get_submodule(target.rpartition(".")[0])
+                is_packed_stack = weight.is_stack and weight.format is not Format.PLAIN  # these decode to [E, N, K]
+                flipped = weight.transposed or (is_packed_stack and getattr(owner, "is_transposed", False))
+                return target, Part(key, weight, pattern, flipped)
+        return None
+
+    def bindings(self, target: str, parts: list[Part]) -> Iterator[Binding]:
+        """A conversion may split what it is given among several tensors."""
+        binding = Binding(target, self.wanted[target], tuple(parts))
+        converter = next((c for c in self._converters if parts[0].pattern in c.source_patterns), None)
+        if converter is None:
+            yield binding
+            return
+        binding = replace(binding, conversion=Conversion(converter, target, self.model.config))
+        first, *_ = converter.target_patterns
+        for name in (target.replace(first, pattern) for pattern in converter.target_patterns):
+            if name in self.wanted:
+                yield replace(binding, target=name, like=self.wanted[name])
+
+    def _spellings(self, weight: Weight) -> Iterator[str]:
+        """Its name before it was quantised; then what it may have been called, since exporters rename things."""
+        is_bare = weight.tensors[0].name == weight.name or weight.is_stack
+        key = weight.name if is_bare else f"{weight.name}.weight"
+        yield key
+        if weight.is_stack:
+            yield f"{key}.weight"
+        role = role_of(weight.name)
+        if role.expert is not None:
+            leaves = [role.leaf, *(native for native, usual in SYNONYMS.items() if usual == role.leaf)]
+            yield from (f"{weight.name.rpartition('.')[0]}.{leaf}.weight" for leaf in leaves)
+        elif same := self._by_role.get(role_of(key)):
+            yield same
+
+
+def _fault(binding: Binding) -> str | None:
+    for part in binding.parts:
+        if part.weight.format is Format.UNSUPPORTED:
+            raise CannotStreamError(f"{part.weight.name} {part.weight.defect}")
+        if defect := part.weight.defect:
+            return defect if len(binding.parts) == 1 else f"takes {part.weight.name}, which {defect}"
+    if binding.conversion is None and len(binding.parts) > 1:
+        return f"is stored twice, as {' and '.join(part.weight.name for part in binding.parts)}"
+    numbers = {role_of(part.weight.name).expert for part in binding.parts} - {None}
+    if len(numbers) > 1 and (lacking := [n for n in range(len(numbers)) if n not in numbers]):
+        return f"lacks expert {lacking[0]}"
+    try:
+        shape = binding.made_shape()
+    except (RuntimeError, ValueError, KeyError) as error:
+        return f"cannot be put together from its {len(binding.parts)} stored parts ({first_line(error)})"
+    if shape != binding.like.shape:
+        return f"is {list(shape)} where the config calls for {list(binding.like.shape)}"
+    return None

@@ -1,0 +1,128 @@
+"""The transformers model that a checkpoint's config describes, built without any of its weights."""
+
+import re
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, initialization
+from transformers.core_model_loading import build_glob_alternation
+
+from layerproof.checkpoint.model import Checkpoint
+from layerproof.errors import CannotRunError
+
+# transformers' models and configs get most of their attributes at run time, which a type checker cannot follow.
+Model = Any
+Config = Any
+
+_GENERATES_TEXT = re.compile(r"CausalLM|LMHeadModel|ConditionalGeneration")
+
+
+class CannotStreamError(CannotRunError):
+    """Known from the headers and the config alone."""
+
+
+def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Config:
+    """The config of the decoded model: weights reach it as plain tensors, whatever they are stored as."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model_type = checkpoint.config.get("model_type")
+    if model_type not in transformers.CONFIG_MAPPING:
+        unknown = f"transformers {transformers.__version__} does not know the model type {model_type!r}"
+        if not checkpoint.config.get("auto_map"):
+            raise CannotStreamError(f"{unknown}; a newer transformers may")
+        if not trust_remote_code:
+            raise CannotStreamError(f"{unknown}, and the checkpoint's own code runs only with --trust-remote-code")
+    try:
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise CannotStreamError(f"transformers cannot read config.json: {first_line(error)}") from error
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+        vars(part).pop("fusion_config", None)
+    # config.json could name a hub kernel for either, which transformers would download and run.
+    config._attn_implementation = None
+    config._experts_implementation = "eager"  # which also takes one expert's weights at a time
+    return config
+
+
+def build_skeleton(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype | None = None) -> Model:
+    """Every tensor is on the meta device, in the dtype that `from_pretrained` would give it."""
+    config = load_config(checkpoint, trust_remote_code)
+    dtype = dtype or _native_dtype(config)
+    factory = _factory(config, trust_remote_code)
+    try:
+        with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+            model = factory.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise CannotStreamError(f"transformers cannot build the model: {first_line(error)}") from error
+    if kept_in_fp32 := model._get_dtype_plan(dtype):
+        pattern = build_glob_alternation(list(kept_in_fp32))[0]
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if pattern.search(name):
+                tensor.data = tensor.data.float()
+    return mended(model).eval()
+
+
+def mended(model: Model) -> Model:
+    """In transformers 5.17 DeepSeek-V4's norms return fp32, which the next product refuses. Later ones cast back."""
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm":
+            module.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
+    return model
+
+
+def compute_own_tensors(model: Model, stored: set[str]) -> None:
+    """Give values to what no checkpoint holds, such as rotary frequencies, the way `from_pretrained` does."""
+    for path, module in model.named_modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None and f"{path}.{name}".lstrip(".") in stored:
+                    tensor._is_hf_initialized = True
+                elif tensor is not None and tensor.is_meta:
+                    real = torch.zeros_like(tensor, device="cpu")
+                    tensors[name] = nn.Parameter(real, False) if isinstance(tensor, nn.Parameter) else real
+    model.initialize_weights()
+
+
+def decoder_layers(model: Model) -> list[str]:
+    """The paths of the layers that text passes through: the heaviest list of modules in the decoder."""
+    inside = set(model.get_decoder().modules())
+    lists = {path: part for path, part in model.named_modules() if isinstance(part, nn.ModuleList) and part in inside}
+    if not lists:
+        raise CannotStreamError(f"{type(model).__name__} has no list of layers to stream")
+    path = max(lists, key=lambda path: sum(parameter.numel() for parameter in lists[path].parameters()))
+    return [f"{path}.{index}" for index in range(len(lists[path]))]
+
+
+def path_of(model: Model, module: nn.Module | None) -> str | None:
+    return next((str(path) for path, part in model.named_modules() if part is module), None)
+
+
+def hidden_state(output: Any) -> torch.Tensor:
+    """Some layers return it alone, and some first in a tuple."""
+    hidden: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
+    return hidden
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def _native_dtype(config: Config) -> torch.dtype:
+    declared = (getattr(part, "dtype", None) for part in (config, config.get_text_config()))
+    return next((d for d in declared if d in (torch.bfloat16, torch.float16, torch.float32)), torch.bfloat16)
+
+
+def _factory(config: Config, trust_remote_code: bool) -> Any:
+    names = " ".join(config.architectures or ())
+    factories = [AutoModelForCausalLM, AutoModelForImageTextToText]
+    if "ConditionalGeneration" in names:  # the causal class of a multimodal type may be its text half alone
+        factories.reverse()
+    own_code = getattr(config, "auto_map", None) or {}
+    if not config.is_encoder_decoder and (not names or _GENERATES_TEXT.search(names) or own_code):
+        for factory in factories:
+            if type(config) in factory._model_mapping or (trust_remote_code and factory.__name__ in own_code):
+                return factory
+    raise CannotStreamError(f"{names or config.model_type} is not a causal language model that transformers can run")

@@ -1,0 +1,58 @@
+"""AirLLM as it is shipped, for people who deploy that. Only its trust in the checkpoint's code is taken away."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from airllm import AirLLMBaseModel
+
+from layerproof.checkpoint.model import Checkpoint
+from layerproof.checkpoint.weights import Format
+from layerproof.streaming.plan import Plan
+from layerproof.streaming.skeleton import Config, load_config
+
+_ITS_MODULES = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
+
+
+class StockModel(AirLLMBaseModel):
+    def __init__(self, shards: Checkpoint, trust_remote_code: bool, **options: Any) -> None:
+        # This raises for a config that needs its own code, which AirLLM would go on to run.
+        self._vetted: Config = load_config(shards, trust_remote_code)
+        self._trusted = trust_remote_code
+        super().__init__(str(shards.folder), **options)
+
+    def get_tokenizer(self, hf_token: str | None = None) -> None:
+        """AirLLM's runs the checkpoint's code unasked, and the model is given ids."""
+
+    def init_model(self) -> None:
+        self.config, self.trust_remote_code = self._vetted, self._trusted
+        super().init_model()
+
+
+def stock_refusal(plan: Plan, compression: str | None) -> str | None:
+    for name, binding in plan.bindings.items():
+        weight = binding.parts[0].weight
+        if weight.format is not Format.PLAIN:
+            return f"AirLLM as shipped runs unquantised models only, and {weight.name} is {weight.format.upper()}"
+        if binding.conversion or binding.parts[0].key != binding.target or not name.startswith(_ITS_MODULES):
+            return f"AirLLM as shipped loads only Llama's layout of tensors, and would not find {name}"
+    if compression is not None and find_spec("bitsandbytes") is None:
+        return "--compression needs bitsandbytes: pip install 'layerproof[compression]'"
+    return None
+
+
+@contextmanager
+def stock_model(
+    shards: Checkpoint, device: torch.device, dtype: torch.dtype, compression: str | None, trust_remote_code: bool
+) -> Iterator[StockModel]:
+    """Over our shards; or, with compression, over AirLLM's own copy of them, which it cannot tell from a stale one."""
+    options = {"device": str(device), "dtype": dtype, "compression": compression}
+    if compression is None:
+        yield StockModel(shards, trust_remote_code, **options)
+        return
+    with TemporaryDirectory(prefix=".compressed-", dir=shards.folder.parent) as folder:  # /tmp may be too small
+        yield StockModel(shards, trust_remote_code, layer_shards_saving_path=Path(folder), **options)
