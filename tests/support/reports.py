@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from layerproof.report.assembly import assemble
 from layerproof.report.details import GeneratedText, KernelCase, KernelIdentity, LayerDrift, ProjectionRow
 from layerproof.report.findings import Finding, NotChecked
@@ -12,6 +14,22 @@ MODEL = ModelIdentity(id="org/model", revision="3f2a91c" + "0" * 33, fingerprint
 ENVIRONMENT = Environment(device="NVIDIA H100 80GB HBM3", driver="580.65", versions={"torch": "2.13.0"})
 DENSE = ("self_attn.q_a_proj", "self_attn.q_b_proj", "self_attn.kv_proj", "self_attn.o_proj")
 EXPERTS = ("gate_proj", "up_proj", "down_proj")
+
+# Text that means something to markdown, HTML, XML, a spreadsheet, a terminal, rich or UTF-8.
+HOSTILE = [
+    pytest.param(text, id=name)
+    for name, text in {
+        "html": '</title></svg></details><img src=x onerror="document.title=1"><script>alert(1)</script>&amp;',
+        "markdown": "![x](y) [x](y) **x** _x_ ~~x~~ `x` ``x a|b a\\|b \\",
+        "lines": "a\n\n# b\n- c\n```\n| d |\r\n---\u2028e",
+        "list": "1. a",
+        "xml": "]]>\x00\x0b\ufffe<!--",
+        "formula": '=HYPERLINK("x"),1',
+        "terminal": "\x1b[2J\x1b]0;x\x07\x9b31m\rPASS\b\u202e",
+        "rich": "[/bold] [red]x[/red] :smile: {x} {{ 7 * 7 }}",
+        "surrogate": "a\ud800b\udcff",
+    }.items()
+]
 
 
 def finding(rule="nan-block-scale", severity="error", tensors=("model.layers.1.mlp.up_proj",), **fields):

@@ -1,11 +1,13 @@
 """`layerproof diff`: what is new, worse or changed between two reports."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from layerproof.checkpoint.location import locate
 from layerproof.cli.output import print_lines, text_width
 from layerproof.errors import UsageError
 from layerproof.report.comparison import compare
@@ -28,19 +30,30 @@ def diff(before: Run, after: Run, /) -> int:
 
 
 def _find(run: str) -> Path:
-    path = Path(run).expanduser()
-    if path.is_file() or (path / REPORT_JSON).is_file():
-        return path
+    unknown = UsageError(f"'{run}' is not a {REPORT_JSON}, a folder with one, a stored run, or a model that has one.")
+    if not run:  # an unset variable in a script, which would pass for the working folder
+        raise unknown
+    with suppress(OSError, RuntimeError):  # too long for a path, or `~` and no such user
+        path = Path(run).expanduser()
+        if path.is_file() or (path / REPORT_JSON).is_file():
+            return path
     model, back = (match[1], int(match[2])) if (match := re.fullmatch(r"(.+)~(\d{1,9})", run)) else (run, 0)
-    folder = Path(model).expanduser()
-    for model_id in ("",) if model == "kernels" else (str(folder.resolve()), str(folder.absolute()), model):
-        if runs := runs_of(model_id):
-            if back >= len(runs):
-                raise UsageError(f"There is no {run}: {model} has {counted(len(runs), 'stored run')}.")
-            return runs[back]
+    if runs := runs_of(_model_id(model)):
+        if back >= len(runs):
+            raise UsageError(f"There is no {run}: {model} has {counted(len(runs), 'stored run')}.")
+        return runs[back]
     named = runs_named(run)
     if len(named) > 1:
         raise UsageError(f"{len(named)} runs start with '{run}'. The latest is {named[0].name}: give more of the name.")
     if not named:
-        raise UsageError(f"'{run}' is not a {REPORT_JSON}, a folder with one, a stored run, or a model that has one.")
+        raise unknown
     return named[0]
+
+
+def _model_id(model: str) -> str:
+    if model == "kernels":
+        return ""
+    try:
+        return locate(model).id
+    except UsageError:  # a folder that has been deleted still has its runs
+        return model

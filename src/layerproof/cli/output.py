@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -37,15 +38,20 @@ def text_width() -> int:
 
 
 def print_lines(lines: Sequence[Text]) -> None:
-    """Neither an ASCII locale nor `| head` may change the exit code."""
+    """In colour on a terminal, never wrapped, and with escapes for what the encoding lacks."""
     console = Console()
     with console.capture() as captured:
         console.print(Text("\n").join(lines), soft_wrap=True)
+    _write(sys.stdout, captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding))
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """A closed pipe (`| head`) or a full disk under a log must neither break a check nor change the exit code."""
     try:
-        sys.stdout.write(captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding))
-        sys.stdout.flush()
-    except BrokenPipeError:  # Python flushes again at exit, and that must find somewhere to write
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        stream.write(text)
+        stream.flush()
+    except OSError:  # Python flushes again at exit, and that must find somewhere to write
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager
@@ -103,9 +109,7 @@ class _Lines:
             self._printed[update.label] = now
         else:
             return
-        with suppress(OSError):  # a log that nobody reads any more must not break the check that reports to it
-            sys.stderr.write(f"{visible(update.label)}: {_amount(update)} in {duration(elapsed)}\n")
-            sys.stderr.flush()
+        _write(sys.stderr, f"{visible(update.label)}: {_amount(update)} in {duration(elapsed)}\n")
 
 
 def _amount(update: Update) -> str:

@@ -23,9 +23,9 @@ def to_junit(report: Report) -> str:
     for stage in report.stages:
         findings = [finding for finding in report.findings if finding.stage == stage.name]
         _describe(case(stage.name, stage.seconds), stage, findings)
-    skipped = {stage.name for stage in report.stages if stage.status == "skipped"}
+    told = {(stage.name, stage.reason) for stage in report.stages}
     for gap in report.not_checked:
-        if gap.stage not in skipped:
+        if (gap.stage, gap.why) not in told:
             SubElement(case(f"not checked: {gap.what}"), "skipped", message=visible(gap.why))
 
     root = Element("testsuites", name="layerproof")

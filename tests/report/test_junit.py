@@ -1,0 +1,51 @@
+from xml.etree import ElementTree
+
+import pytest
+
+from layerproof.report.findings import NotChecked
+from layerproof.report.junit import to_junit
+from tests.support.reports import finding, report_of, skipped_stage, stage
+
+
+def outcomes(report):
+    """Each test case's result, once the totals have been held against them."""
+    root = ElementTree.fromstring(to_junit(report))
+    cases = {case.get("name"): [c.tag for c in case if c.tag != "system-out"] for case in root.iter("testcase")}
+    for element in (root, root.find("testsuite")):
+        assert int(element.get("tests")) == len(cases)
+        for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            assert int(element.get(total)) == sum(tags == [tag] for tags in cases.values())
+    return {name: "".join(tags) or "green" for name, tags in cases.items()}
+
+
+def test_a_pass_is_green_and_shows_its_warnings_and_gaps():
+    gap = NotChecked(what="nibble order", why="give --source")
+    warning = finding("dead-expert", "warning")
+    report = report_of(stage("projections", findings=[warning], not_checked=[gap]), skipped_stage("quality"))
+    assert outcomes(report) == {
+        "verdict": "green",
+        "projections": "green",
+        "quality": "skipped",
+        "not checked: nibble order": "skipped",
+    }
+    assert "dead-expert" in ElementTree.fromstring(to_junit(report)).find(".//system-out").text
+
+
+def test_a_failure_is_in_its_stage_with_every_rule_and_tensor():
+    findings = [finding(tensors=["first.tensor"]), finding("zeroed-tensor", tensors=["second.tensor"])]
+    report = report_of(stage("structure"), stage("projections", findings=findings))
+    assert outcomes(report) == {"verdict": "failure", "structure": "green", "projections": "failure"}
+    told = ElementTree.fromstring(to_junit(report)).find(".//testcase[@name='projections']/failure").text
+    assert all(word in told for word in ("nan-block-scale", "first.tensor", "zeroed-tensor", "second.tensor"))
+
+
+@pytest.mark.parametrize(
+    ("stages", "expected"),
+    [
+        ([stage("structure"), stage("mla", unfinished="no kernel")], {"structure": "green", "mla": "error"}),
+        ([skipped_stage("quality")], {"quality": "skipped"}),
+        ([], {}),
+    ],
+)
+def test_an_incomplete_run_is_never_green(stages, expected):
+    assert outcomes(report_of(*stages)) == {"verdict": "error", **expected}

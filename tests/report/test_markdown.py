@@ -1,0 +1,96 @@
+import base64
+import re
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from layerproof.report.details import GeneratedText
+from layerproof.report.markdown import escape, pages
+from layerproof.report.record import ModelIdentity
+from layerproof.report.wording import visible
+from tests.support.reports import HOSTILE, MODEL, finding, report_of, report_saying, row, stage
+
+PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+SYNTAX = st.text("ab1 \n\\`*_[]()<>|&~#!-+.=:/@;", min_size=1, max_size=12).map("x{}y".format)
+
+
+def tokens(markdown):
+    return [token for block in PARSER.parse(markdown) for token in (block, *(block.children or ()))]
+
+
+def structure(report):
+    """All that a parser makes of the pages but their text."""
+    markdown = "\n\n".join(f"{page.description}\n\n{page.markdown}" for page in pages(report))
+    words = {"text", "code_inline"}
+    return [(t.type, t.content if t.type == "html_block" else "") for t in tokens(markdown) if t.type not in words]
+
+
+def page(report, ending):
+    return next(page for page in pages(report) if page.key.endswith(ending))
+
+
+@pytest.mark.parametrize("text", HOSTILE)
+def test_hostile_text_makes_no_markup(text):
+    report = report_saying(text)
+    assert structure(report) == structure(report_saying("plain"))
+    for made in pages(report):
+        assert (made.description + made.markdown).replace("\n", "").replace("\t", "").replace("\xa0", "").isprintable()
+    names = [token.content for token in tokens(page(report, "summary").markdown) if token.type == "code_inline"]
+    assert visible(text) in names
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(SYNTAX)
+def test_no_name_breaks_out_of_its_table_cell(text):
+    report = report_of(stage("projections", projections=[row(name=text, sqnr_db=12.5)]))
+    parsed = tokens(page(report, "projections").markdown)
+    cells = [parsed[index + 1].children for index, token in enumerate(parsed) if token.type == "td_open"]
+    assert [[child.type for child in cell] for cell in cells] == [["code_inline"], ["text"], ["text"]]
+    assert cells[-1][0].content == "12.5"
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.text("ab1 \\`*_[]()<>|&~#!-+.=;", min_size=1, max_size=12).filter(str.strip))
+def test_escaped_prose_reads_as_it_was_written(text):
+    _, inline, _ = PARSER.parse(escape(text))
+    assert [(child.type, child.content) for child in inline.children] == [("text", " ".join(text.split()))]
+
+
+@pytest.mark.parametrize("address", ["https://example.invalid/x", "www.example.invalid", "someone@example.invalid"])
+def test_an_address_is_code_which_no_renderer_links(address):
+    assert escape(f"see {address}") == f"see `{address}`"
+
+
+def test_generated_text_keeps_its_lines_and_cannot_close_its_fence():
+    streamed = "def f():\n\treturn 1\n```\n# heading"
+    report = report_of(stage("generation", texts=[GeneratedText(prompt="p", streamed=streamed, reference="other")]))
+    made = page(report, "generation")
+    assert [t.content for t in tokens(made.markdown) if t.type == "fence"] == ["p\n", streamed + "\n", "other\n"]
+    assert "differs" in made.markdown
+
+
+def test_the_summary_card_gives_the_verdict_and_names_stay_searchable():
+    message = "model.layers.1.mlp.up_proj has 3 NaN block scales."
+    summary = pages(report_of(stage("projections", findings=[finding(message=message)])))[0]
+    assert summary.description.startswith("FAIL")
+    assert "1 error" in summary.description
+    assert message in summary.markdown
+
+
+def test_keys_follow_the_model_across_revisions_and_tell_models_apart():
+    def keys(model):
+        return [page.key for page in pages(report_of(stage("projections", projections=[row()]), model=model))]
+
+    assert keys(MODEL) == keys(ModelIdentity(id=MODEL.id, revision="b" * 40))
+    ids = ["org/model", "org/Model", "org-model", "/a/x/ckpt", "/b/x/ckpt", "/模型", "/" + "x" * 300, "/\udcff", ""]
+    every = [key for id in ids for key in keys(ModelIdentity(id=id))]
+    assert len(set(every)) == 3 * len(ids)
+    assert all(re.fullmatch("[a-z0-9][a-z0-9-]{0,80}", key) for key in every)
+
+
+def test_pictures_are_svg_images_as_wide_as_an_artifact():
+    images = [t for made in pages(report_saying("plain")) for t in re.findall(r"base64,([^)]+)", made.markdown)]
+    assert [ElementTree.fromstring(base64.b64decode(data)).get("width") for data in images] == ["690"] * 3
