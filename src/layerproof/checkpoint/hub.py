@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -12,7 +11,6 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx, parse_ratelimit_headers
 
-from layerproof.checkpoint.header import LENGTH_BYTES, MAX_HEADER_BYTES
 from layerproof.checkpoint.origin import COMMIT, HubFile, Origin
 from layerproof.errors import CannotRunError, TransientError, UsageError
 
@@ -20,7 +18,6 @@ Result = TypeVar("Result")
 
 PAUSES = (0.5, 1.0, 2.0)  # seconds between tries: short, since the flow retries a whole stage after longer ones
 MAX_PAUSE = 300.0  # the hub counts its rate limits over five minutes
-CONNECTIONS = 8  # as many as the hub's own client opens
 WINDOW_BYTES = 4 * 2**30  # the hub's CDN serves no more than 50 GB in one response
 
 
@@ -46,13 +43,25 @@ def list_revision(repo: str, revision: str | None) -> Origin:
                 for entry in api.list_repo_tree(repo, revision=commit, recursive=True)
                 if isinstance(entry, RepoFile) and _stays_inside(entry.path)
             }
-            return Origin(id=repo, revision=commit, files=files), bool(info.gated)
+            return Origin(id=repo, revision=commit, asked_as=revision or constants.DEFAULT_REVISION, files=files), bool(
+                info.gated
+            )
 
     origin, gated = _patiently(ask)
     if gated:  # anyone may list a gated repo; only a read tells whether this token may have it
         for name in [name for name in origin.files if name.endswith(".safetensors")][:1]:
             HubFiles(origin).read(name, 0, 1)
     return origin
+
+
+def list_models(owner: str) -> dict[str, str]:
+    """The models of an organisation or a user, each with the commit of its main branch."""
+
+    def ask() -> dict[str, str]:
+        with _plain_errors(owner, None):
+            return {model.id: model.sha or "" for model in HfApi().list_models(author=owner, expand=["sha"])}
+
+    return _patiently(ask)
 
 
 def stream(origin: Origin, name: str, start: int, stop: int) -> Iterator[bytes]:
@@ -74,28 +83,12 @@ class HubFiles:
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
         self.sizes: Mapping[str, int] = {name: file.size for name, file in origin.files.items()}
-        self._heads: dict[str, bytes] = {}
 
     def address(self, name: str) -> str:
         return name
 
     def read(self, file: str, offset: int, length: int) -> bytes:
-        stop = min(offset + length, self.sizes[file])
-        if stop <= len(head := self._heads.get(file, b"")):
-            return head[offset:stop]
-        return b"".join(stream(self.origin, file, offset, stop))
-
-    def prefetch_headers(self) -> None:
-        """Asks for them side by side: one after another, a few hundred round trips take a minute."""
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            list(pool.map(self._prefetch_header, (name for name in self.sizes if name.endswith(".safetensors"))))
-
-    def _prefetch_header(self, name: str) -> None:
-        head = self.read(name, 0, LENGTH_BYTES)
-        length = int.from_bytes(head, "little")
-        if length <= min(MAX_HEADER_BYTES, self.sizes[name] - LENGTH_BYTES):
-            head += self.read(name, LENGTH_BYTES, length)
-        self._heads[name] = head
+        return b"".join(stream(self.origin, file, offset, min(offset + length, self.sizes[file])))
 
 
 def _window(origin: Origin, name: str, start: int, stop: int) -> Iterator[bytes]:
