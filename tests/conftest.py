@@ -5,7 +5,7 @@ import pytest
 os.environ["DO_NOT_TRACK"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-pytest_plugins = ["tests.support.fake_hub"]
+pytest_plugins = ["tests.support.fake_hub", "tests.support.prefect_server"]
 
 
 def pytest_runtest_setup(item):
