@@ -7,6 +7,11 @@ from typing import Any, Protocol
 
 # The index of a 281,000-tensor model is about 30 MB; the largest tokenizers are about as much.
 MAX_JSON_BYTES = 256 * 2**20
+MAX_JSON_DEPTH = 64  # real configs and tokenizers nest under 10 deep
+
+_TOO_DEEP = f"it is nested more than {MAX_JSON_DEPTH} deep"
+_LFS_POINTER = b"version https://git-lfs"
+_MAX_POINTER_BYTES = 1024  # Git LFS's own limit
 
 
 class Files(Protocol):
@@ -50,7 +55,22 @@ def read_json(files: Files, name: str) -> dict[str, Any]:
     try:
         data = json.loads(files.read(name, 0, size))  # given bytes, json honours a byte-order mark
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise ValueError(_TOO_DEEP) from None
     if not isinstance(data, dict):
         raise ValueError("it is not a JSON object")
+    if _is_too_deep(data):
+        raise ValueError(_TOO_DEEP)
     return data
+
+
+def is_lfs_pointer(files: Files, name: str) -> bool:
+    """What a clone made without git-lfs holds in place of a large file."""
+    return files.sizes[name] <= _MAX_POINTER_BYTES and files.read(name, 0, len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def _is_too_deep(data: Any) -> bool:
+    level = [data]
+    for _ in range(MAX_JSON_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [value for values in members for value in values if type(value) in (dict, list)]
+    return bool(level)

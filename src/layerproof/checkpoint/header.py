@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,48 +11,80 @@ from layerproof.checkpoint.tensors import DTYPES, StoredTensor
 
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MAX_TENSORS = 1_000_000  # in a checkpoint; DeepSeek-V4-Pro has about 290,000
+MAX_RANK = 32  # real tensors have at most 6 dimensions
 
 
 class BadHeaderError(ValueError):
     """The message reads on from the file's name."""
 
 
+class CutHeaderError(BadHeaderError):
+    """The file ends before its header does."""
+
+
 @dataclass(frozen=True)
 class Header:
     tensors: list[StoredTensor]  # in file order
-    metadata: dict[str, Any]
+    metadata: dict[str, str]
     data_start: int
 
 
 def read_header(files: Files, name: str) -> Header:
     size = files.sizes[name]
     if size < LENGTH_BYTES:
-        raise BadHeaderError(f"is only {size} bytes long")
+        raise CutHeaderError(f"is only {size} bytes long")
     length = int.from_bytes(files.read(name, 0, LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
         raise BadHeaderError(f"claims a header of {length:,} bytes, over the limit of {MAX_HEADER_BYTES:,}")
     if LENGTH_BYTES + length > size:
-        raise BadHeaderError(f"ends inside its header, at byte {size:,} of {LENGTH_BYTES + length:,}")
+        raise CutHeaderError(f"ends inside its header, at byte {size:,} of {LENGTH_BYTES + length:,}")
+    entries = _entries(files.read(name, LENGTH_BYTES, length))
+    metadata = entries.pop("__metadata__", None)
+    if metadata is None:
+        metadata = {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise BadHeaderError("has __metadata__ that is not a table of strings")
+    address, data_start = files.address(name), LENGTH_BYTES + length
+    tensors = [_tensor(key, entry, address, data_start) for key, entry in entries.items()]
+    tensors.sort(key=lambda tensor: (tensor.offset, tensor.length))
+    return Header(tensors, metadata, data_start)
+
+
+def _entries(text: bytes) -> dict[str, Any]:
+    if text.count(b'"data_offsets"') > MAX_TENSORS:
+        raise BadHeaderError(f"lists more tensors than the limit of {MAX_TENSORS:,}")
     try:
-        entries = json.loads(files.read(name, LENGTH_BYTES, length).decode())
+        entries = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+    except BadHeaderError:
+        raise
     except (ValueError, RecursionError) as error:
         raise BadHeaderError(f"has a header that is not JSON ({error})") from None
     if not isinstance(entries, dict):
         raise BadHeaderError("has a header that is not a JSON object")
-    metadata = entries.pop("__metadata__", None)
-    address, data_start = files.address(name), LENGTH_BYTES + length
-    tensors = [_tensor(key, entry, address, data_start) for key, entry in entries.items()]
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.length))
-    return Header(tensors, metadata if isinstance(metadata, dict) else {}, data_start)
+    return entries
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python lets the last of two equal keys win in silence."""
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise BadHeaderError(f"has a header that gives {key!a} twice")
+    return table
 
 
 def _tensor(name: str, entry: Any, file: str, data_start: int) -> StoredTensor:
+    if not name.isprintable():
+        raise BadHeaderError(f"has a tensor with the unprintable name {name!a}")
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
-            type(number) is int and number >= 0 for number in (*shape, begin, end)
+            type(number) is int and 0 <= number < 2**64 for number in (*shape, begin, end)
         ):
             if dtype not in DTYPES:
-                raise BadHeaderError(f"gives {name} the unknown dtype {dtype}")
+                raise BadHeaderError(f"gives {name} the unknown dtype {dtype!a}")
+            if len(shape) > MAX_RANK:
+                raise BadHeaderError(f"gives {name} {len(shape):,} dimensions, over the limit of {MAX_RANK}")
             if math.prod(shape) * DTYPES[dtype].bits != (end - begin) * 8:
                 raise BadHeaderError(f"gives {name} {end - begin:,} bytes, which is not the size of {dtype} {shape}")
             return StoredTensor(name, dtype, tuple(shape), file, data_start + begin, end - begin)

@@ -1,25 +1,35 @@
 """A checkpoint as its headers and configs describe it. Opening one reads no weights and raises for no damage."""
 
-from dataclasses import dataclass, field
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from layerproof.checkpoint.files import Files, LocalFiles, read_json
-from layerproof.checkpoint.header import BadHeaderError, Header, read_header
+from layerproof.checkpoint.dialects import foreign_dialect
+from layerproof.checkpoint.files import Files, LocalFiles, is_lfs_pointer, read_json
+from layerproof.checkpoint.header import MAX_TENSORS, BadHeaderError, CutHeaderError, Header, read_header
 from layerproof.checkpoint.names import module_of, natural_order
 from layerproof.checkpoint.tensors import StoredTensor
-from layerproof.checkpoint.weights import Weight, group_weights
+from layerproof.checkpoint.weights import Format, Weight, group_weights
 
 CONFIG = "config.json"
+QUANT_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+CONCURRENT_READS = 8  # a hub model's headers cost a round trip each
+
+_NUMBERED = re.compile(r"(.+)-(\d{1,6})-of-(0*\d{1,4})\.safetensors")
 
 
 class DamageKind(StrEnum):
     UNREADABLE = "unreadable"
     ABSENT = "absent"
     TRUNCATED = "truncated"
+    LFS_POINTER = "lfs-pointer"
+    OUTSIDE = "outside"
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class Checkpoint:
     tensors: dict[str, StoredTensor] = field(default_factory=dict)  # those whose bytes are all there
     damage: list[Damage] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)  # of each module's content, once it has been read
+    quant_config: dict[str, Any] | None = None  # hf_quant_config.json
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.id!r}, {self.revision!r})"
@@ -59,8 +70,19 @@ class Checkpoint:
         return self.config | nested if isinstance(nested, dict) else self.config
 
     @cached_property
+    def foreign_dialect(self) -> str | None:
+        """The name of its way of storing quantised weights, if that is one that layerproof does not read."""
+        metadata = {key: value for header in self.headers.values() for key, value in header.metadata.items()}
+        return foreign_dialect(self.config, self.quant_config or {}, metadata, self.tensors)
+
+    @cached_property
     def weights(self) -> dict[str, Weight]:
-        return group_weights(self.tensors.values())
+        weights = group_weights(self.tensors.values())
+        if self.foreign_dialect:  # some look just like ModelOpt's, and would decode to nonsense
+            for name, weight in weights.items():
+                if weight.format is not Format.PLAIN:
+                    weights[name] = replace(weight, format=Format.UNSUPPORTED, dialect=None)
+        return weights
 
     @cached_property
     def modules(self) -> dict[str, list[Weight]]:
@@ -83,15 +105,42 @@ def open_folder(folder: Path, id: str | None = None, revision: str = "") -> Chec
 def open_checkpoint(files: Files, id: str, revision: str = "") -> Checkpoint:
     checkpoint = Checkpoint(id, revision, files)
     checkpoint.config = _json_or_damage(checkpoint, CONFIG) or {}
+    if QUANT_CONFIG in files.sizes:
+        checkpoint.quant_config = _json_or_damage(checkpoint, QUANT_CONFIG)
     if INDEX in files.sizes:
         checkpoint.index = _read_index(checkpoint)
-    if checkpoint.index is None:
-        names = [name for name in files.sizes if name.endswith(".safetensors") and "/" not in name]
-    else:
-        names = sorted(set(checkpoint.index.values()))
-    for name in names:
-        _add_file(checkpoint, name)
+    listed: dict[str, list[str]] = {}
+    for tensor, file in (checkpoint.index or {}).items():
+        listed.setdefault(file, []).append(tensor)
+    names = sorted(listed or _without_index(files))
+    if not names:
+        checkpoint.damage.append(
+            Damage(DamageKind.ABSENT, SINGLE_FILE, "is absent, and so is any other safetensors file")
+        )
+    with ThreadPoolExecutor(CONCURRENT_READS) as threads:
+        for name, header in zip(names, threads.map(partial(_header_or_damage, files), names), strict=True):
+            if isinstance(header, Damage):
+                checkpoint.damage.append(replace(header, lost=tuple(listed.get(name, ()))))
+            elif len(checkpoint.tensors) + len(header.tensors) > MAX_TENSORS:
+                detail = f"takes the checkpoint over the limit of {MAX_TENSORS:,} tensors"
+                checkpoint.damage.append(Damage(DamageKind.UNREADABLE, name, detail))
+                threads.shutdown(cancel_futures=True)
+                break
+            else:
+                _add_tensors(checkpoint, name, header)
     return checkpoint
+
+
+def unreadable(files: Files, name: str, error: ValueError | OSError) -> Damage:
+    """What is wrong with a file whose reading raised `error`."""
+    if isinstance(error, OSError):
+        return Damage(DamageKind.UNREADABLE, name, f"cannot be read: {error.strerror or error}")
+    if is_lfs_pointer(files, name):
+        return Damage(DamageKind.LFS_POINTER, name, "is a Git LFS pointer, not the file that it stands for")
+    if isinstance(error, CutHeaderError):
+        return Damage(DamageKind.TRUNCATED, name, str(error))
+    detail = str(error) if isinstance(error, BadHeaderError) else f"cannot be read: {error}"
+    return Damage(DamageKind.UNREADABLE, name, detail)
 
 
 def _json_or_damage(checkpoint: Checkpoint, name: str) -> dict[str, Any] | None:
@@ -101,7 +150,7 @@ def _json_or_damage(checkpoint: Checkpoint, name: str) -> dict[str, Any] | None:
     try:
         return read_json(checkpoint.files, name)
     except (ValueError, OSError) as error:
-        checkpoint.damage.append(Damage(DamageKind.UNREADABLE, name, f"cannot be read: {error}"))
+        checkpoint.damage.append(unreadable(checkpoint.files, name, error))
         return None
 
 
@@ -109,26 +158,40 @@ def _read_index(checkpoint: Checkpoint) -> dict[str, str] | None:
     match _json_or_damage(checkpoint, INDEX):
         case None:
             return None
-        case {"weight_map": dict(index)} if index and all(isinstance(file, str) for file in index.values()):
-            return index
+        case {"weight_map": dict(index)} if index and all(
+            isinstance(file, str) and (tensor + file).isprintable() for tensor, file in index.items()
+        ):
+            return {tensor: file.removeprefix("./") for tensor, file in index.items()}
     checkpoint.damage.append(Damage(DamageKind.UNREADABLE, INDEX, "has no weight_map of tensors to file names"))
     return None
 
 
-def _add_file(checkpoint: Checkpoint, name: str) -> None:
-    index = checkpoint.index or {}
+def _without_index(files: Files) -> set[str]:
+    """The files at the top of the folder, and those that their numbering says should be there."""
+    names = {name for name in files.sizes if name.endswith(".safetensors") and "/" not in name}
+    series = {(match[1], len(match[2]), match[3]) for match in map(_NUMBERED.fullmatch, names) if match}
+    for stem, digits, total in series:
+        numbered = [f"{stem}-{number:0{digits}}-of-{total}.safetensors" for number in range(int(total) + 1)]
+        names.update(numbered[:-1] if numbered[0] in names else numbered[1:])  # some writers count from 0
+    return names
 
-    def lose(kind: DamageKind, detail: str) -> None:
-        checkpoint.damage.append(Damage(kind, name, detail, tuple(key for key, file in index.items() if file == name)))
 
+def _header_or_damage(files: Files, name: str) -> Header | Damage:
     # Only listed files are opened, so an index cannot lead outside the checkpoint.
-    if name not in checkpoint.files.sizes:
-        return lose(DamageKind.ABSENT, "is named by the index but is not in the checkpoint")
+    if name not in files.sizes:
+        path = PureWindowsPath(name)  # which knows both kinds of slash
+        if path.anchor or ".." in path.parts:
+            return Damage(DamageKind.OUTSIDE, name, "is named by the index and lies outside the checkpoint")
+        return Damage(DamageKind.ABSENT, name, "is one of the checkpoint's shards but is absent")
     try:
-        header = checkpoint.headers[name] = read_header(checkpoint.files, name)
-    except BadHeaderError as error:
-        return lose(DamageKind.UNREADABLE, str(error))
-    size = checkpoint.files.sizes[name]
+        return read_header(files, name)
+    except (BadHeaderError, OSError) as error:
+        return unreadable(files, name, error)
+
+
+def _add_tensors(checkpoint: Checkpoint, name: str, header: Header) -> None:
+    checkpoint.headers[name] = header
+    index, size = checkpoint.index or {}, checkpoint.files.sizes[name]
     cut = []
     for tensor in header.tensors:
         if tensor.offset + tensor.length > size:
@@ -138,4 +201,3 @@ def _add_file(checkpoint: Checkpoint, name: str) -> None:
     if cut:
         detail = f"ends at byte {size:,} of {max(tensor.offset + tensor.length for tensor in cut):,}"
         checkpoint.damage.append(Damage(DamageKind.TRUNCATED, name, detail, tuple(tensor.name for tensor in cut)))
-    return None

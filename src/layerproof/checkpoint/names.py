@@ -1,5 +1,6 @@
 """What a tensor is for, whatever a family or an exporter calls it."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -45,6 +46,17 @@ PHRASES = {
     "hc_head_": "hc_head.hc_",
 }
 
+# Projections that engines run as one matrix, and vLLM's name for it.
+FUSED_GROUPS = {
+    ("q_proj", "k_proj", "v_proj"): "qkv_proj",
+    ("wq", "wk", "wv"): "qkv_proj",
+    ("gate_proj", "up_proj"): "gate_up_proj",
+    ("q_a_proj", "kv_a_proj_with_mqa"): "fused_qkv_a_proj",
+    ("q_a_proj", "kv_proj"): "fused_wqa_wkv",
+    ("in_proj_qkv", "in_proj_z"): "in_proj_qkvz",
+    ("in_proj_b", "in_proj_a"): "in_proj_ba",
+}
+
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|blocks?|h|mtp)\.(\d{1,9})(?=\.|$)")
 _EXPERT = re.compile(r"(?<=experts)\.(\d{1,9})(?=\.|$)|\[(\d{1,9})\]$")
 
@@ -82,11 +94,17 @@ def module_of(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
+def with_expert(name: str, expert: int) -> str:
+    """`name` as another expert of its layer has it."""
+    return _EXPERT.sub(lambda match: f".{expert}" if match[1] else f"[{expert}]", name, count=1)
+
+
 def natural_order(name: str) -> list[tuple[int, str]]:
     """A sort key that puts layer 2 before layer 10."""
     return [(len(part), part) if part.isdecimal() else (0, part) for part in name.split(".")]
 
 
+@functools.lru_cache(maxsize=4096)  # thousands of experts share a few dozen parts
 def _canonical(name: str) -> str:
     parts = name.split(".")
     while len(parts) > 1 and parts[0] in WRAPPERS:

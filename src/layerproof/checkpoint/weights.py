@@ -186,11 +186,17 @@ def group_weights(tensors: Iterable[StoredTensor]) -> dict[str, Weight]:
     return {name: _weight(name, fields, dialects.get(name)) for name, fields in parts.items()}
 
 
+def owner_of(tensor: str) -> str:
+    """The name of the weight that a tensor belongs to, for a tensor that is known by its name alone."""
+    return _split(tensor.removesuffix(".scale"), {})[0]
+
+
 def _split(name: str, tensors: dict[str, StoredTensor]) -> tuple[str, str, Dialect | None]:
-    for ending, (field, dialect) in _ENDINGS.items():
+    module, dot, leaf = name.rpartition(".")
+    usual = dot + leaf
+    for ending in (usual,) if usual in _ENDINGS else _ENDINGS:
         if name.endswith(ending):
-            return name.removesuffix(ending.removeprefix("_proj")), field, dialect
-    module, _, leaf = name.rpartition(".")
+            return name.removesuffix(ending.removeprefix("_proj")), *_ENDINGS[ending]
     weight = tensors.get(f"{module}.weight")
     if leaf == "scale" and weight is not None and weight.dtype not in WIDE_FLOATS:  # DeepSeek's own spelling
         return module, "scales", None

@@ -7,10 +7,13 @@ from pydantic import PositiveInt, model_validator
 
 from layerproof.settings.fields import AnyCase, Section
 
+Engine = Literal["vllm", "sglang"]
+Gpu = Literal["a100", "h100", "b200"]
+
 
 class Target(Section):
-    engine: Annotated[Literal["vllm", "sglang"], AnyCase]
-    gpu: Annotated[Literal["a100", "h100", "b200"], AnyCase]
+    engine: Annotated[Engine, AnyCase]
+    gpu: Annotated[Gpu, AnyCase]
     tp: PositiveInt = 1
     """The tensor-parallel size."""
 

@@ -1,0 +1,136 @@
+"""What a quantisation config says about the layers, in either dialect and from either file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from layerproof.checkpoint.patterns import NameList
+from layerproof.checkpoint.weights import Dialect, Format
+
+EXCLUSION_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
+
+
+class BadDeclarationError(ValueError):
+    """The message is a sentence about one key."""
+
+
+class Scheme(NamedTuple):
+    format: Format
+    static_inputs: bool = False  # its inputs are quantised with a stored scale
+    group_size: int | None = None
+    algorithm: str = ""  # ModelOpt's quant_algo
+
+
+PLAIN = Scheme(Format.PLAIN)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    file: str
+    dialect: Dialect | None  # None for an FP8 or MXFP4 config, which speaks only of its NVFP4 experts, if any
+    excluded: NameList
+    default: Scheme = PLAIN  # of a linear layer that nothing else names
+    layers: dict[str, Scheme] = field(default_factory=dict)  # ModelOpt: by a layer's name or its parent's
+    groups: list[tuple[NameList, Scheme]] = field(default_factory=list)  # compressed-tensors
+    experts: Scheme | None = None  # moe_quant_algo
+    algorithm: str = ""
+    kv_cache: str | None = None
+
+    def scheme_of(self, names: Sequence[str], *, is_expert: bool) -> Scheme:
+        """Of the linear layer with these spellings, were it not excluded."""
+        for name in names if self.layers else ():
+            while name:
+                if name in self.layers:
+                    return self.layers[name]
+                name = name.rpartition(".")[0]
+        for targets, scheme in self.groups:
+            if targets.for_compressed_tensors(names):
+                return scheme
+        return self.experts if is_expert and self.experts else self.default
+
+
+def read_declaration(file: str, table: Mapping[str, Any]) -> Declaration:
+    """`table` is config.json's quantization_config, or all of hf_quant_config.json."""
+    table = _field(table, "quantization", dict) or table
+    method = _field(table, "quant_method", str).lower()
+    excluded = NameList(entry for key in EXCLUSION_KEYS for entry in _names(table, key))
+    groups = [_group(group) for group in _tables(table, "config_groups").values()]
+    if method.startswith("compressed"):
+        # A name wins over a class, and "Linear" is the only class that holds weights of ours.
+        default = next((scheme for targets, scheme in groups if "Linear" in targets.entries), PLAIN)
+        return Declaration(file, Dialect.COMPRESSED_TENSORS, excluded, default, groups=groups)
+
+    algorithm, experts = (_field(table, key, str).upper() for key in ("quant_algo", "moe_quant_algo"))
+    is_modelopt = method.startswith("modelopt") or not method
+    if is_modelopt and not algorithm:
+        raise BadDeclarationError("It names neither a quant_algo nor another quant_method than ModelOpt's.")
+    default = _scheme(algorithm, table) if is_modelopt else PLAIN
+    if default.format is Format.UNSUPPORTED:
+        raise BadDeclarationError(f"Its quant_algo {algorithm!a} is none of ModelOpt's.")
+    if groups and not any(scheme.static_inputs for _, scheme in groups):  # vLLM then takes it as weight-only
+        default = default._replace(static_inputs=False)
+    layers = _tables(table, "quantized_layers")
+    return Declaration(
+        file,
+        Dialect.MODELOPT if is_modelopt else None,
+        excluded,
+        default,
+        layers={name: _scheme(_field(layer, "quant_algo", str).upper(), layer) for name, layer in layers.items()},
+        experts=_scheme(experts, {}) if experts else None,
+        algorithm=algorithm,
+        kv_cache=_kv_cache(table),
+    )
+
+
+def _scheme(algorithm: str, table: Mapping[str, Any]) -> Scheme:
+    """From one of ModelOpt's quant_algo values."""
+    if algorithm in ("MIXED_PRECISION", "NO_QUANT", "NONE"):
+        return PLAIN
+    if algorithm in ("NVFP4", "NVFP4_AWQ", "NVFP4_SVD", "W4A16_NVFP4"):
+        return Scheme(Format.NVFP4, algorithm != "W4A16_NVFP4", _field(table, "group_size", int) or None, algorithm)
+    if algorithm.startswith(("FP8", "MXFP8")):
+        return Scheme(Format.FP8, algorithm == "FP8", algorithm=algorithm)
+    return Scheme(Format.MXFP4 if "MXFP4" in algorithm else Format.UNSUPPORTED, algorithm=algorithm)
+
+
+def _group(group: Mapping[str, Any]) -> tuple[NameList, Scheme]:
+    weights, inputs = _field(group, "weights", dict), _field(group, "input_activations", dict)
+    size = _field(weights, "group_size", int) or None
+    match weights:
+        case {"type": "float", "num_bits": 4}:
+            format = Format.MXFP4 if size == 32 and weights.get("strategy") == "group" else Format.NVFP4
+        case {"type": "float", "num_bits": 8}:
+            format = Format.FP8
+        case _:
+            format = Format.UNSUPPORTED if weights else Format.PLAIN
+    static = bool(inputs) and inputs.get("dynamic") is not True  # "local" still has a stored global scale
+    return NameList(_names(group, "targets")), Scheme(format, static, size)
+
+
+def _kv_cache(table: Mapping[str, Any]) -> str | None:
+    match table.get("kv_cache_quant_algo") or table.get("kv_cache_scheme"):
+        case str(algorithm):
+            return algorithm.upper()
+        case {"num_bits": bits}:
+            return "FP8" if bits == 8 else "NVFP4"
+    return None
+
+
+def _field(table: Mapping[str, Any], key: str, kind: type) -> Any:
+    """Absent and null are read as the empty value of `kind`."""
+    value = table.get(key)
+    if not isinstance(value, kind | None):
+        raise BadDeclarationError(f"Its {key} is {value!a:.60}, where a {kind.__name__} belongs.")
+    return kind() if value is None else value
+
+
+def _names(table: Mapping[str, Any], key: str) -> list[str]:
+    names: list[str] = _field(table, key, list)
+    if not all(isinstance(name, str) for name in names):
+        raise BadDeclarationError(f"Its {key} is not a list of names.")
+    return names
+
+
+def _tables(table: Mapping[str, Any], key: str) -> dict[str, dict[str, Any]]:
+    tables = _field(table, key, dict)
+    return {name: _field(tables, name, dict) for name in tables}

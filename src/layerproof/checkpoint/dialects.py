@@ -1,0 +1,47 @@
+"""Telling the ways of storing quantised weights that layerproof does not read."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+# Values of quant_method whose tensors `weights.py` can decode, besides those that begin with "modelopt".
+READ_METHODS = frozenset({"", "compressed-tensors", "compressed_tensors", "fp8", "fbgemm_fp8", "mxfp8", "mxfp4"})
+
+METHOD_NAMES = {"quark": "AMD Quark", "gptq": "GPTQ (integer)", "awq": "AutoAWQ (integer)", "fp_quant": "FP-Quant"}
+
+# Tensors that only one dialect has, by the end of their names.
+MARKERS = {
+    ".comfy_quant": "ComfyUI",
+    "._weight_qdata": "torchao",
+    ".input_scale_2": "AMD Quark",
+    "_outer_scale_denominator": "Inkling2Loop",
+    ".qweight": "GPTQ or AutoAWQ (integer)",
+}
+
+
+def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """That table of config.json, wherever vLLM would find it; empty if there is none."""
+    text = config.get("text_config")
+    nested = text.get("quantization_config") if isinstance(text, dict) else None
+    tables = (config.get("quantization_config"), nested, config.get("compression_config"))
+    return next((table for table in tables if table and isinstance(table, dict)), {})
+
+
+def foreign_dialect(
+    config: Mapping[str, Any], quant_config: Mapping[str, Any], metadata: Mapping[str, str], tensors: Iterable[str]
+) -> str | None:
+    table = quantization_config(config) or quant_config.get("quantization")
+    table = table if isinstance(table, dict) else {}
+    method = str(table.get("quant_method") or "").lower()
+    if method not in READ_METHODS and not method.startswith("modelopt"):
+        return METHOD_NAMES.get(method, f"quant_method {method!a}")
+    if encoding := table.get("weight_scale_encoding"):
+        return f"NVFP4 with compressed block scales (weight_scale_encoding {encoding!a})"
+    if (algorithm := str(table.get("quant_algo")).upper()).startswith(("W4A8", "INT", "W8A8", "W4A16_AWQ")):
+        return f"ModelOpt {algorithm!a}"
+    if not method and "bits" in table:
+        return "MLX"
+    if any("format_version" in value and "layers" in value for value in metadata.values()):
+        return MARKERS[".comfy_quant"]
+    endings = tuple(MARKERS)
+    marked = next((name for name in tensors if name.endswith(endings)), "")
+    return next((dialect for ending, dialect in MARKERS.items() if marked.endswith(ending)), None)

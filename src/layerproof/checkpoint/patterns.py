@@ -1,0 +1,71 @@
+"""A config's list of layer names, as each of its readers understands it."""
+
+import fnmatch
+import math
+import re
+import time
+from collections.abc import Iterable, Sequence
+
+import regex
+
+# Real patterns take microseconds a name, and a model has a few thousand names that differ in more than the expert.
+PATTERN_SECONDS = 5.0  # for all the matching of one list
+MAX_PATTERN_LENGTH = 100_000  # an alternation of every layer of a large model is under 10,000
+MAX_REPEATS = 100_000  # counted repeats are unrolled when compiled, which has no time limit
+
+
+class BadPatternError(ValueError):
+    """The message is a sentence about one entry."""
+
+
+class NameList:
+    """Each reader is given the spellings of one layer's name, and says whether any is on the list."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self.entries = frozenset(entries)
+        self._globs = [entry for entry in self.entries if not entry.startswith("re:") and set(entry) & set("*?[")]
+        self._any_glob = re.compile("|".join(map(fnmatch.translate, self._globs)) or "(?!)")
+        self._patterns = {entry: _compiled(entry) for entry in sorted(self.entries) if entry.startswith("re:")}
+        self._seconds_left = PATTERN_SECONDS
+
+    def for_modelopt(self, names: Sequence[str]) -> bool:
+        """What the writer means: exact names and globs."""
+        return any(name in self.entries or self._any_glob.match(name) for name in names)
+
+    def for_vllm(self, names: Sequence[str]) -> bool:
+        """vLLM with a ModelOpt config also takes any entry that is a plain substring of the name."""
+        return self.for_modelopt(names) or any(entry in name for name in names for entry in self.entries)
+
+    def for_sglang(self, names: Sequence[str]) -> bool:
+        """SGLang with a ModelOpt config matches the whole name or any one of its dotted parts."""
+        return self.for_modelopt([*names, *{part for name in names for part in name.split(".")}])
+
+    def for_compressed_tensors(self, names: Sequence[str]) -> bool:
+        """Exact names, and `re:` patterns anchored at the start. No globs."""
+        if not self.entries.isdisjoint(names):
+            return True
+        return any(self._matches(entry, name) for entry in self._patterns for name in names)
+
+    def _matches(self, entry: str, name: str) -> bool:
+        started = time.thread_time()
+        try:
+            if self._seconds_left <= 0:
+                raise TimeoutError
+            return self._patterns[entry].match(name, timeout=self._seconds_left) is not None
+        except TimeoutError:
+            raise BadPatternError(f"{entry!a:.200} takes over {PATTERN_SECONDS:g} s to match.") from None
+        finally:
+            self._seconds_left -= time.thread_time() - started
+
+
+def _compiled(entry: str) -> regex.Pattern[str]:
+    pattern = entry.removeprefix("re:")
+    repeats = (max(1.0, float(count)) for count in re.findall(r"\{\s*(\d+)", pattern))
+    if len(pattern) > MAX_PATTERN_LENGTH or math.prod(repeats) > MAX_REPEATS:
+        limits = f"{MAX_PATTERN_LENGTH:,} characters or {MAX_REPEATS:,} counted repeats"
+        raise BadPatternError(f"{entry!a:.200} is over the limit of {limits}.")
+    try:
+        re.compile(pattern)  # the loaders use `re`, which accepts less than `regex` but cannot be timed out
+        return regex.compile(pattern)
+    except (re.error, regex.error, RecursionError, OverflowError) as error:
+        raise BadPatternError(f"{entry!a:.200} is not a regular expression: {error}.") from None

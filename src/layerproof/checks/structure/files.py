@@ -1,0 +1,143 @@
+"""Are the files whole, and do they agree with the index?"""
+
+from collections.abc import Iterable, Iterator
+
+from layerproof.checkpoint.files import Files, LocalFiles
+from layerproof.checkpoint.model import INDEX, SINGLE_FILE, Checkpoint, Damage, DamageKind
+from layerproof.checkpoint.tensors import StoredTensor
+from layerproof.checks.structure.survey import Results, Survey, graded
+from layerproof.report.findings import Case, Finding, NotChecked, Severity
+from layerproof.report.rules import files as rules
+
+RULE_FOR = {
+    DamageKind.ABSENT: rules.MISSING_FILE,
+    DamageKind.TRUNCATED: rules.TRUNCATED_FILE,
+    DamageKind.LFS_POINTER: rules.LFS_POINTER,
+    DamageKind.UNREADABLE: rules.UNREADABLE_FILE,
+    DamageKind.OUTSIDE: rules.PATH_OUTSIDE_CHECKPOINT,
+}
+
+COMPARED_BYTES = 2**20  # two copies are compared this much at a time; of a hub model's, no more is fetched
+
+
+def damaged_files(survey: Survey) -> Results:
+    yield from damage_findings(survey.checkpoint.damage)
+    if survey.has_blind_spot:
+        yield NotChecked(what="whether any tensor is absent", why="a shard cannot be read; mend it and run again")
+
+
+def damage_findings(damage: Iterable[Damage]) -> Iterator[Finding]:
+    """A finding for each kind. It counts files, and names them and then the tensors that are gone."""
+    by_kind: dict[DamageKind, list[Damage]] = {}
+    for each in damage:
+        by_kind.setdefault(each.kind, []).append(each)
+    for kind, files in by_kind.items():
+        lost = [name for file in files for name in file.lost]
+        message = f"{files[0].file} {files[0].detail}."
+        if len(files) > 1:
+            message += f" {len(files):,} files have this fault."
+        if lost:
+            message += f" Tensors lost: {len(lost):,}, from {lost[0]}."
+        yield RULE_FOR[kind].at(message, [*(file.file for file in files), *lost], count=len(files))
+
+
+def offsets(survey: Survey) -> Results:
+    """The format wants the tensors back to back, from the header's end to the file's."""
+    cases = []
+    for file, header in survey.checkpoint.headers.items():
+        overlaps, holes = [], []
+        end, previous = header.data_start, ""
+        for tensor in header.tensors:
+            if tensor.offset < end:
+                overlaps += [Case(tensor.name, f"overlaps {previous} in {file}"), Case(previous, "is overlapped")]
+            elif tensor.offset > end:
+                holes.append(Case(tensor.name, f"follows {tensor.offset - end:,} bytes of {file} that no tensor owns"))
+            if tensor.offset + tensor.length > end:
+                end, previous = tensor.offset + tensor.length, tensor.name
+        if (spare := survey.checkpoint.files.sizes[file] - end) > 0:
+            holes.append(Case(file, f"has {spare:,} bytes after its last tensor"))
+        cases += overlaps or holes  # a tensor that moved onto another also left a hole
+    yield from rules.BAD_OFFSETS.over({case.tensor: case for case in cases}.values())
+
+
+def index_agreement(survey: Survey) -> Results:
+    checkpoint = survey.checkpoint
+    if checkpoint.index is None:
+        if (
+            INDEX not in checkpoint.files.sizes
+            and len(checkpoint.headers) > 1
+            and SINGLE_FILE not in checkpoint.headers
+        ):
+            message = f"{INDEX} is absent. Engines then load every safetensors file; transformers loads none."
+            yield rules.MISSING_FILE.at(message, [INDEX], severity="warning")
+        return
+    holders = _holders(checkpoint)
+    cases = []
+    for name, file in checkpoint.index.items():
+        if file in checkpoint.headers and file not in holders.get(name, ()):
+            truth = f"it is in {next(iter(holders[name]))}" if name in holders else "no shard holds it"
+            cases.append(Case(name, f"is in {file} by the index, but {truth}", badness=name not in holders))
+    for name in sorted(holders.keys() - checkpoint.index.keys()):
+        cases.append(Case(name, f"is in {next(iter(holders[name]))} but not in the index"))
+    yield from rules.INDEX_MISMATCH.over(cases)
+
+
+def duplicates(survey: Survey) -> Results:
+    checkpoint = survey.checkpoint
+    cases: list[tuple[Case, Severity]] = []
+    unsure = []
+    for name, holders in _holders(checkpoint).items():
+        if len(holders) == 1:
+            continue
+        *_, last = holders
+        verdicts = {_equal(checkpoint.files, tensor, holders[last]) for tensor in list(holders.values())[:-1]}
+        detail = f"is in {' and '.join(holders)}"
+        if False in verdicts:
+            detail += f" with different contents. A loader that reads the shards in order takes the copy in {last}"
+            if listed := (checkpoint.index or {}).get(name):
+                detail += f"; one that goes by the index takes that in {listed}"
+        cases.append((Case(name, detail), "error" if False in verdicts else "warning"))
+        if verdicts == {None}:
+            unsure.append(name)
+    yield from graded(rules.DUPLICATE_TENSOR, cases)
+    if unsure:
+        what = f"whether the copies of {len(unsure):,} tensors are equal, from {unsure[0]}"
+        yield NotChecked(what=what, why="only their first bytes were fetched; run `check`")
+
+
+def unlisted_files(survey: Survey) -> Results:
+    checkpoint = survey.checkpoint
+    if checkpoint.index is None:
+        return
+    unlisted = sorted(
+        name for name in checkpoint.files.sizes.keys() - checkpoint.index.values() if name.endswith(".safetensors")
+    )
+    if SINGLE_FILE in unlisted:
+        unlisted.remove(SINGLE_FILE)
+        message = f"{SINGLE_FILE} is not in the index: transformers loads it alone, and engines load the shards."
+        yield rules.UNLISTED_FILE.at(message, [SINGLE_FILE], severity="error")
+    yield from rules.UNLISTED_FILE.over(Case(name, "is not in the index") for name in unlisted if "/" not in name)
+    if unlisted:
+        yield NotChecked(what=f"{len(unlisted):,} files, from {unlisted[0]}", why="the index does not name them")
+
+
+def _holders(checkpoint: Checkpoint) -> dict[str, dict[str, StoredTensor]]:
+    """Each tensor's copies by file, in the order in which the files are loaded."""
+    holders: dict[str, dict[str, StoredTensor]] = {}
+    for file, header in checkpoint.headers.items():
+        for tensor in header.tensors:
+            holders.setdefault(tensor.name, {})[file] = tensor
+    return holders
+
+
+def _equal(files: Files, one: StoredTensor, other: StoredTensor) -> bool | None:
+    """None if they are equal as far as they were read."""
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    for start in range(0, one.length, COMPARED_BYTES):
+        if start and not isinstance(files, LocalFiles):
+            return None
+        length = min(COMPARED_BYTES, one.length - start)
+        if files.read(one.file, one.offset + start, length) != files.read(other.file, other.offset + start, length):
+            return False
+    return True

@@ -1,0 +1,118 @@
+"""Is every layer and every expert there, and what a model has outside its layers?"""
+
+import re
+from collections.abc import Iterator
+
+from layerproof.checkpoint.names import Role, with_expert
+from layerproof.checks.structure.architecture import MAX_COUNT, Architecture
+from layerproof.checks.structure.survey import VISION, Results, Survey
+from layerproof.report.findings import Case, NotChecked
+from layerproof.report.rules import structure as rules
+
+# What makes a layer past the declared count an MTP layer, whether or not the config declares one.
+MTP_PARTS = ("eh_proj", "enorm", "hnorm")
+
+_EMBEDDING = re.compile(r"emb|wte")
+_HEAD = re.compile(r"head|embed_out|output|unembed|ff_out|predictions|\bout\b")
+_FINAL_NORM = re.compile(r"norm|ln_")
+
+
+def layer_count(survey: Survey) -> Results:
+    if survey.has_blind_spot:
+        return
+    declared = survey.architecture.layers
+    if not declared:
+        yield NotChecked(what="whether the last layers are absent", why="config.json gives no num_hidden_layers")
+    yield from rules.MISSING_LAYER.over(_absent_layers(survey))
+    if not declared:
+        return
+
+    present = survey.layers.get(survey.decoder, {})
+    with_mtp_parts = {role.layer for role in survey.roles.values() if role.leaf in MTP_PARTS}
+    extra = [number for number in present if number >= declared + survey.architecture.mtp_layers]
+    detail = f"lies past the {declared} layers that config.json declares"
+    yield from rules.UNEXPECTED_LAYER.over(Case(present[n], detail) for n in extra if n not in with_mtp_parts)
+
+    if survey.architecture.mtp_layers and not any(map(survey.is_mtp, survey.roles.values())):
+        name = f"{_stem(survey, survey.decoder)}.{declared}"
+        count = survey.architecture.mtp_layers
+        message = f"config.json declares MTP layers ({count}), but there is neither {name} nor any mtp.* tensor."
+        yield rules.MISSING_MTP.at(message, [name])
+
+
+def expert_count(survey: Survey) -> Results:
+    if survey.has_blind_spot:
+        return
+    groups: dict[Role, dict[int, str]] = {}  # a weight of each expert, by the module that holds the experts
+    for name, role in survey.roles.items():
+        if role.expert is not None:
+            holder = role._replace(expert=None, part=role.part.partition("experts")[0])
+            groups.setdefault(holder, {}).setdefault(role.expert, name)
+    cases = []
+    for holder, experts in groups.items():
+        is_routed = (holder.stack == survey.decoder or survey.is_mtp(holder)) and not holder.part.endswith("_")
+        peers = (other for key, other in groups.items() if (key.stack, key.part) == (holder.stack, holder.part))
+        count = survey.architecture.experts if is_routed else 0
+        count = count or _router_rows(survey, next(iter(experts.values()))) or 1 + max(map(max, peers))
+        sample = re.sub(r"(experts\.\d+).*", r"\1", next(iter(experts.values())))
+        detail = f"is absent; its layer has {len(experts):,} of {count:,} experts"
+        cases += [Case(with_expert(sample, n), detail) for n in range(min(count, MAX_COUNT)) if n not in experts]
+    yield from rules.MISSING_EXPERT.over(cases)
+
+
+def outer_modules(survey: Survey) -> Results:
+    """The embedding, the final norm and the head."""
+    if survey.has_blind_spot or not survey.architecture.size("vocab_size") or survey.decoder not in survey.layers:
+        return
+    outside = [
+        name
+        for name, role in survey.roles.items()
+        if role.layer is None and not survey.is_mtp(role) and not VISION.search(name) and "hc_head" not in name
+    ]
+    prefix = _stem(survey, survey.decoder).removesuffix(survey.decoder.rpartition(".")[2])
+    has_head = any(_HEAD.search(name) for name in outside)
+    tables = (survey.checkpoint.config, survey.architecture.config)
+    is_untied = {table.get("tie_word_embeddings") for table in tables if "tie_word_embeddings" in table} == {False}
+    generates = re.search(r"CausalLM|ConditionalGeneration|LMHead", str(survey.checkpoint.config.get("architectures")))
+    is_pre_norm = any(role.part == "input_layernorm" and survey.in_decoder(role) for role in survey.roles.values())
+    cases = []
+    if not any(_EMBEDDING.search(name) for name in outside) and (is_untied or not has_head):
+        cases.append(Case(f"{prefix}embed_tokens", "is absent"))
+    if is_pre_norm and not any(_FINAL_NORM.search(name) for name in outside):
+        cases.append(Case(f"{prefix}norm", "is absent"))
+    if is_untied and generates and not has_head:
+        cases.append(Case("lm_head", "is absent, and config.json does not tie it to the embedding"))
+    yield from rules.MISSING_WEIGHT.over(cases)
+
+
+def _absent_layers(survey: Survey) -> Iterator[Case]:
+    # A stack whose members have no parts is a Sequential, in which activations take up numbers too.
+    stacks = {role.stack for role in survey.roles.values() if role.layer is not None and "." in role.part}
+    towers = [stack for stack in stacks if VISION.search(stack)]
+    for stack in sorted(stacks | {survey.decoder}):
+        present = survey.layers.get(stack, {})
+        if stack == survey.decoder:
+            count = survey.architecture.layers if present or not stacks - {*towers} else 0
+        else:
+            count = _vision_depth(survey) if towers == [stack] else 0
+        count = count or 1 + max(present, default=-1)
+        first = min(present) if "mtp" in stack else 0  # some number them on from the decoder's last
+        for number in range(first, min(count, MAX_COUNT)):
+            if number not in present:
+                yield Case(f"{_stem(survey, stack)}.{number}", f"is absent; there should be {count:,} such layers")
+
+
+def _vision_depth(survey: Survey) -> int:
+    table = survey.checkpoint.config.get("vision_config")
+    return Architecture(table).count("depth", "num_hidden_layers") if isinstance(table, dict) else 0
+
+
+def _stem(survey: Survey, stack: str) -> str:
+    """The name of the stack's layers, without the number."""
+    return next(iter(survey.layers.get(stack, {}).values()), "model.layers.0").rpartition(".")[0]
+
+
+def _router_rows(survey: Survey, expert: str) -> int:
+    holder = expert.rpartition(".experts.")[0]
+    routers = (survey.checkpoint.weights.get(f"{holder}.{leaf}") for leaf in ("gate", "router"))
+    return next((min(router.shape) for router in routers if router and len(router.shape) == 2), 0)

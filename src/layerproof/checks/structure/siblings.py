@@ -1,0 +1,110 @@
+"""Does each quantised weight have the tensors that decode it and its inputs?"""
+
+from layerproof.checkpoint.weights import Dialect, Format, Weight
+from layerproof.checks.structure.survey import Results, Survey, graded
+from layerproof.report.findings import Case, Severity
+from layerproof.report.rules.config import W4A4_WITHOUT_INPUT_SCALES
+from layerproof.report.rules.files import UNSUPPORTED_FORMAT
+from layerproof.report.rules.scales import MISSING_INPUT_SCALE, MISSING_KV_SCALE
+from layerproof.report.rules.structure import MISSING_SCALE, MISSING_WEIGHT, SIBLING_MISMATCH, STRAY_SCALE
+
+
+def unsupported(survey: Survey) -> Results:
+    unread = [weight for weight in survey.weights if weight.format is Format.UNSUPPORTED]
+    names = [weight.name for weight in unread]
+    if dialect := survey.checkpoint.foreign_dialect:
+        yield UNSUPPORTED_FORMAT.at(f"The checkpoint's dialect is {dialect}, which layerproof does not read.", names)
+    elif unread:
+        stored = " with ".join(f"{tensor.dtype} {tensor.name.rpartition('.')[2]}" for tensor in unread[0].tensors)
+        yield UNSUPPORTED_FORMAT.at(f"{names[0]} is stored as {stored}, which layerproof does not read.", names)
+
+
+def siblings(survey: Survey) -> Results:
+    if survey.checkpoint.foreign_dialect:
+        return
+    no_data, no_scale, misfits, strays = [], [], [], []
+    for weight in survey.weights:
+        if weight.format is Format.UNSUPPORTED:
+            continue
+        if weight.data is None:
+            no_data.append(Case(weight.name, "has scales but no weight"))
+        elif absent := _absent_scale(survey, weight):
+            no_scale.append(Case(weight.name, f"is {weight.format.upper()} but has no {absent}"))
+        elif defect := weight.defect:
+            misfits.append(Case(weight.name, defect))
+        elif weight.format is Format.PLAIN and (scale := weight.scales or weight.global_scale):
+            strays.append(Case(weight.name, f"is {weight.data.dtype} but has a {scale.name.rpartition('.')[2]}"))
+    if not survey.has_blind_spot:
+        yield from MISSING_WEIGHT.over(no_data)
+        yield from MISSING_SCALE.over(no_scale)
+    yield from SIBLING_MISMATCH.over(misfits)
+    yield from STRAY_SCALE.over(strays)
+
+
+def input_scales(survey: Survey) -> Results:
+    """Without a config to say so, a layer is W4A4 if its peers are."""
+    if survey.has_blind_spot:
+        return
+    calibrated = {survey.roles[weight.name].part for weight in survey.nvfp4 if weight.input_scale}
+    w4a4 = []
+    for weight in survey.nvfp4:
+        scheme = survey.claims.scheme_of(weight.name)
+        if (
+            scheme.format is Format.NVFP4 and scheme.static_inputs
+            if scheme
+            else survey.roles[weight.name].part in calibrated
+        ):
+            w4a4.append(weight)
+    lacking = [weight for weight in w4a4 if weight.input_scale is None and "embed" not in weight.name]
+    severity = survey.input_scale_severity
+    if lacking and not calibrated:
+        message = f"The config declares 4-bit activations, but none of the {len(lacking):,} layers has an input scale."
+        yield W4A4_WITHOUT_INPUT_SCALES.at(message, [weight.name for weight in lacking], severity=severity)
+    else:
+        cases = (Case(weight.name, f"has no {_spelled(weight, 'input')}") for weight in lacking)
+        yield from MISSING_INPUT_SCALE.over(cases, severity=severity)
+
+
+def kv_scales(survey: Survey) -> Results:
+    """Whichever of k_scale and v_scale one attention layer has, the others should have too."""
+    if survey.has_blind_spot:
+        return
+    layers = survey.layers.get(survey.decoder, {})
+    found: dict[str, set[int]] = {}  # the layers that have it, by its name within a layer
+    attending = set()
+    for name, role in survey.roles.items():
+        if role.layer is not None and survey.in_decoder(role):
+            if role.leaf in ("k_scale", "v_scale"):
+                found.setdefault(name.removeprefix(layers[role.layer]), set()).add(role.layer)
+            elif role.part in ("self_attn.v_proj", "self_attn.qkv_proj", "self_attn.kv_b_proj"):
+                attending.add(role.layer)
+    with_any = set().union(*found.values())
+    cases: list[tuple[Case, Severity]] = [
+        (
+            Case(layers[layer] + ending, "is absent, though other layers have it"),
+            "error" if layer in with_any else "warning",
+        )
+        for ending, having in found.items()
+        for layer in sorted((attending | with_any) - having)
+    ]
+    yield from graded(MISSING_KV_SCALE, cases)
+
+
+def _absent_scale(survey: Survey, weight: Weight) -> str | None:
+    if weight.format is Format.PLAIN:
+        return None
+    if weight.scales is None:
+        return "weight_scale" if weight.format is Format.NVFP4 else "weight_scale or weight_scale_inv"
+    if weight.format is Format.NVFP4 and weight.global_scale is None:
+        return _spelled(weight, "weight")
+    if weight.format is Format.FP8 and weight.input_scale is None:
+        scheme = survey.claims.scheme_of(weight.name)
+        return "input_scale" if scheme and scheme.format is Format.FP8 and scheme.static_inputs else None
+    return None
+
+
+def _spelled(weight: Weight, of: str) -> str:
+    """The name of the global scale of the "weight" or the "input"."""
+    if weight.dialect is Dialect.COMPRESSED_TENSORS:
+        return f"{of}_global_scale"
+    return "input_scale" if of == "input" else "weight_scale_2"
