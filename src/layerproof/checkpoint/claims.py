@@ -3,6 +3,8 @@
 import os
 import uuid
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -10,9 +12,21 @@ from filelock import FileLock, Timeout
 _held: weakref.WeakKeyDictionary[object, Path] = weakref.WeakKeyDictionary()
 
 
-def changing(folder: Path, *, wait: bool = True) -> FileLock:
+def changing(folder: Path) -> FileLock:
     """The lock to hold while changing `folder`, or while making or counting claims on it."""
-    return FileLock(_locks(folder) / "change", blocking=wait)
+    return FileLock(_locks(folder) / "change")
+
+
+@contextmanager
+def idle(folder: Path) -> Iterator[bool]:
+    """Whether no run is changing or using `folder`. If so, none can begin to until this block ends."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(changing(folder).acquire(blocking=False))
+        except Timeout:
+            yield False
+        else:
+            yield not used_by_others(folder)
 
 
 def claim(folder: Path, owner: object) -> None:

@@ -15,19 +15,19 @@ from layerproof.checkpoint.content import Advance
 from layerproof.checkpoint.disk import link, require_room, writing
 from layerproof.checkpoint.downloaded import (
     FREED,
-    ORIGIN,
     download_folder,
+    downloads_of,
     open_download,
-    read_origin,
     read_stub,
     stub_path,
+    write_origin,
 )
 from layerproof.checkpoint.model import Checkpoint
 from layerproof.checkpoint.origin import HubFile, Origin
 from layerproof.checkpoint.parallel import each
-from layerproof.home import write_atomically
 
 PARTIAL = ".partial"
+FILES_AT_ONCE = 8  # as in the hub's own client
 
 
 class Download(NamedTuple):
@@ -40,10 +40,9 @@ def download(origin: Origin) -> Download:
     """Whatever is here already is hashed again: neither a size nor a time shows that a file is unchanged."""
     folder = download_folder(origin.id, origin.revision)
     with writing(folder.parent), changing(folder):
-        folder.mkdir(exist_ok=True)
-        if read_origin(folder) != origin:
-            write_atomically(folder / ORIGIN, origin.model_dump_json())
-        offers = {name: list(_offers(origin, folder, name)) for name in origin.files}
+        write_origin(origin)
+        others = [other for other in downloads_of(origin.id) if other.revision != origin.revision]
+        offers = {name: list(_offers(origin, folder, name, others)) for name in origin.files}
         absent = [name for name in origin.files if not offers[name]]
         _require_room(origin, folder, absent)
 
@@ -51,11 +50,11 @@ def download(origin: Origin) -> Download:
             return any(_take(offer, origin.files[name], folder, name, advance) for offer in offers[name])
 
         offered = {name: file.size for name, file in origin.files.items() if offers[name]}
-        absent += [name for name, sound in each(f"verify {origin.id}", offered, verify, hub.CONNECTIONS) if not sound]
+        absent += [name for name, sound in each(f"verify {origin.id}", offered, verify, FILES_AT_ONCE) if not sound]
         _require_room(origin, folder, absent)
         sizes = {name: origin.files[name].size for name in absent}
         left = sum(size - _partial_size(folder, name) for name, size in sizes.items())
-        fetched = each(f"download {origin.id}", sizes, functools.partial(_fetch, origin, folder), hub.CONNECTIONS)
+        fetched = each(f"download {origin.id}", sizes, functools.partial(_fetch, origin, folder), FILES_AT_ONCE)
         mismatched = sorted(name for name, sound in fetched if not sound)
         checkpoint = open_download(origin)
         claim(folder, checkpoint.files)
@@ -69,22 +68,17 @@ class _Offer(NamedTuple):
     path: Path
 
 
-def _offers(origin: Origin, folder: Path, name: str) -> Iterator[_Offer]:
+def _offers(origin: Origin, folder: Path, name: str, others: list[Origin]) -> Iterator[_Offer]:
     if (folder / name).is_file():
         yield _Offer("here", folder / name)
     if stub_path(folder, name).is_file():
         yield _Offer("freed", stub_path(folder, name))
-    for other in folder.parent.glob(download_folder(origin.id, "*").name):
-        path = other / name
-        if other != folder and path.is_file() and _hash_listed(other, name) == origin.files[name].hash:
+    for other in others:
+        path = download_folder(other.id, other.revision) / name
+        if other.files.get(name) == origin.files[name] and path.is_file():
             yield _Offer("hub cache" if path.is_symlink() else "other revision", path)
     if isinstance(cached := try_to_load_from_cache(origin.id, name, revision=origin.revision), str):
         yield _Offer("hub cache", Path(cached))
-
-
-def _hash_listed(folder: Path, name: str) -> str | None:
-    origin = read_origin(folder)
-    return origin.files[name].hash if origin and name in origin.files else None
 
 
 def _take(offer: _Offer, file: HubFile, folder: Path, name: str, advance: Advance) -> bool:

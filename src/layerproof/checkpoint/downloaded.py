@@ -5,17 +5,18 @@ import contextlib
 import os
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from layerproof.checkpoint.files import LocalFiles
 from layerproof.checkpoint.model import Checkpoint, open_checkpoint
 from layerproof.checkpoint.origin import Origin
-from layerproof.home import area
+from layerproof.home import area, write_atomically
 
 FREED = ".freed"  # holds a stub for each freed file, and a link to each shard that a stub names
 ORIGIN = ".origin.json"
+REFS = ".refs"  # an empty file for each name that the commit was asked for by, touched each time
 
 
 class Extent(NamedTuple):
@@ -88,8 +89,31 @@ def read_origin(folder: Path) -> Origin | None:
     return None
 
 
+def write_origin(origin: Origin) -> None:
+    folder = download_folder(origin.id, origin.revision)
+    (folder / REFS).mkdir(parents=True, exist_ok=True)
+    if read_origin(folder) != origin:
+        write_atomically(folder / ORIGIN, origin.model_dump_json())
+    _ref_path(origin, origin.asked_as).touch()
+
+
+def downloads_of(repo: str) -> list[Origin]:
+    pattern = download_folder(repo, "*")
+    return [origin for folder in pattern.parent.glob(pattern.name) if (origin := read_origin(folder))]
+
+
+def last_download(repo: str, revision: str) -> Origin | None:
+    """The whole download, if there is one, that `revision` meant most recently."""
+    origins = downloads_of(repo)
+    named = {_ref_path(o, revision).stat().st_mtime_ns: o for o in origins if _ref_path(o, revision).exists()}
+    origin = named[max(named)] if named else next((o for o in origins if o.revision == revision), None)
+    if origin is None or DownloadedFiles(origin).sizes.keys() != origin.files.keys():
+        return None
+    return origin.model_copy(update={"asked_as": revision})
+
+
 def has_freed_files(folder: Path) -> bool:
-    return any((folder / FREED).glob("*.json"))
+    return any(not (folder / unquote(stub.stem)).exists() for stub in (folder / FREED).glob("*.json"))
 
 
 def open_download(origin: Origin) -> Checkpoint:
@@ -114,3 +138,7 @@ def follow_stubs(checkpoint: Checkpoint) -> None:
     if files.stubs:
         for derived in vars(checkpoint).keys() - Checkpoint.__dataclass_fields__.keys():
             delattr(checkpoint, derived)  # cached properties, which hold the old addresses
+
+
+def _ref_path(origin: Origin, revision: str) -> Path:
+    return download_folder(origin.id, origin.revision) / REFS / f"@{quote(revision, safe='')[:200]}"

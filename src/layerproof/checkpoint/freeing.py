@@ -62,7 +62,7 @@ class Freeing:
         for shard in shards.values():
             sync(shard)
         if not files.origin.files[name].matches(functools.partial(drafts.read, freed), advance):
-            self.kept[name] = "holds bytes that no shard has"
+            self.kept[name] = "does not have the hub's hash when put together again from its shards"
             return
         with self._lock, changing(files.folder):
             if used_by_others(files.folder, files):

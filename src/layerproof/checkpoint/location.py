@@ -52,7 +52,7 @@ def _parse(model: str) -> Location:
         return _from_url(f"https://{model}")
     if repo := _repo(model):
         return repo
-    raise UsageError(f"There is no folder or file '{path}'. {_nearest(path) or SPELLINGS}")
+    raise UsageError(f"There is no folder or file '{path}'. {nearest_folder(path) or SPELLINGS}")
 
 
 def _repo(text: str) -> Location | None:
@@ -62,7 +62,7 @@ def _repo(text: str) -> Location | None:
     return Location(match[1].removesuffix(".git"), match[2] and unquote(match[2]))
 
 
-def _nearest(path: Path) -> str | None:
+def nearest_folder(path: Path) -> str | None:
     try:
         hint = suggest(path.name, (entry.name for entry in path.parent.iterdir() if entry.is_dir()))
     except (OSError, ValueError):

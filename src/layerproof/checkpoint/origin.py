@@ -32,5 +32,6 @@ class HubFile(BaseModel, frozen=True):
 class Origin(BaseModel, frozen=True):
     id: str  # a hub repo or an absolute path
     revision: str = ""  # the hub's commit
+    asked_as: str = ""  # the branch, tag or commit that was pinned to it
     folder: Path | None = None  # where it lies, if it is used in place
     files: dict[str, HubFile] = {}  # what to download, if it is not

@@ -3,37 +3,49 @@
 import contextlib
 import os
 from pathlib import Path
-from urllib.parse import quote
 
-from layerproof.checkpoint.downloaded import download_folder, read_origin
+from layerproof.checkpoint.downloaded import last_download
 from layerproof.checkpoint.files import Files, LocalFiles, read_json
-from layerproof.checkpoint.location import Location
+from layerproof.checkpoint.location import Location, nearest_folder
 from layerproof.checkpoint.model import CONFIG, INDEX
 from layerproof.checkpoint.origin import COMMIT, Origin
 from layerproof.checkpoint.selection import WEIGHTS, companions, require_weights, weight_files
-from layerproof.errors import UsageError
-from layerproof.home import area, write_atomically
+from layerproof.errors import TransientError, UsageError
 
 
 def pin(location: Location, *, code: bool) -> Origin:
     """With `code`, a repo's Python files are among those to download."""
     if location.is_local:
         return _in_place(Path(location.id), location.id)
-    # The hub's client takes a third of a second to import, which a folder need not wait for.
+    try:
+        origin = _on_hub(location)
+    except (UsageError, TransientError) as error:
+        if not (hint := nearest_folder(Path(location.id))):
+            raise
+        raise type(error)(f"{error} Or is it a mistyped folder? {hint}") from None
+    files = {name: file for name, file in origin.files.items() if code or not name.endswith(".py")}
+    return origin.model_copy(update={"files": files})
+
+
+def _on_hub(location: Location) -> Origin:
+    # The hub's client is slow to import, and a folder need not wait for it.
     from huggingface_hub import constants
 
     from layerproof.checkpoint import hub
 
+    revision = location.revision or constants.DEFAULT_REVISION
     if constants.is_offline_mode():
-        return _offline(location, code=code)
-    origin = hub.list_revision(location.id, location.revision)
+        return last_download(location.id, revision) or _in_hub_cache(location)
+    try:
+        origin = hub.list_revision(location.id, location.revision)
+    except TransientError:
+        # A commit means the same files for ever. A branch may have moved, and an old revision must not pass for it.
+        if COMMIT.fullmatch(revision) and (known := last_download(location.id, revision)):
+            return known
+        raise
     require_weights(origin.id, origin.files, INDEX)
-    with contextlib.suppress(OSError, UsageError):  # `inspect` works without a writable home
-        if location.revision != origin.revision:
-            _ref(location).parent.mkdir(exist_ok=True)
-            write_atomically(_ref(location), origin.revision)
     files = hub.HubFiles(origin)
-    wanted = {INDEX, *companions(files.sizes, code=code), *weight_files(files.sizes, _indexed(files))}
+    wanted = {INDEX, *companions(files.sizes, code=True), *weight_files(files.sizes, _indexed(files))}
     return origin.model_copy(update={"files": {name: file for name, file in origin.files.items() if name in wanted}})
 
 
@@ -58,28 +70,17 @@ def _indexed(files: Files) -> set[str]:
     if INDEX in files.sizes and weight_files(all_weights, ()) != all_weights:
         with contextlib.suppress(ValueError):  # the structure stage reports a bad index
             if isinstance(index := read_json(files, INDEX).get("weight_map"), dict):
-                return {file for file in index.values() if isinstance(file, str)}
+                return {file.removeprefix("./") for file in index.values() if isinstance(file, str)}
     return set()
 
 
-def _offline(location: Location, *, code: bool) -> Origin:
-    """What the revision meant when it was last downloaded, by layerproof or else into the hub's cache."""
+def _in_hub_cache(location: Location) -> Origin:
     from huggingface_hub import try_to_load_from_cache
 
-    commit = location.revision or ""
-    with contextlib.suppress(OSError):
-        commit = _ref(location).read_text()
-    if COMMIT.fullmatch(commit) and (origin := read_origin(download_folder(location.id, commit))):
-        files = {name: file for name, file in origin.files.items() if code or not name.endswith(".py")}
-        return origin.model_copy(update={"files": files})
     if isinstance(config := try_to_load_from_cache(location.id, CONFIG, revision=location.revision), str):
         snapshot = Path(config).parent
         return _in_place(snapshot, location.id, snapshot.name)
     raise UsageError(
-        f"{location.id} is not a folder here, was never downloaded, and HF_HUB_OFFLINE is set. "
+        f"{location.id} is not a folder here, has not been downloaded whole, and HF_HUB_OFFLINE is set. "
         "Unset it, or give a folder."
     )
-
-
-def _ref(location: Location) -> Path:
-    return area("downloads") / ".refs" / quote(f"{location.id}@{location.revision or 'main'}", safe="")

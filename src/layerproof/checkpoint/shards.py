@@ -63,6 +63,7 @@ def publish(checkpoint: Checkpoint, layouts: Mapping[str, Layout], draft: Path, 
         shards = open_folder(folder, checkpoint.id, checkpoint.revision)
         claim(folder, shards.files)
     shards.digests = dict(checkpoint.digests)
+    shards.foreign_dialect = checkpoint.foreign_dialect  # it may rest on metadata in the original headers
     return shards
 
 

@@ -78,9 +78,7 @@ def open_headers(request: Request) -> Checkpoint:
 
     if constants.is_offline_mode():
         return open_download(origin)
-    files = HubFiles(origin)
-    files.prefetch_headers()
-    return open_checkpoint(files, origin.id, origin.revision)
+    return open_checkpoint(HubFiles(origin), origin.id, origin.revision)
 
 
 def _bring(origin: Origin) -> tuple[Checkpoint, int, list[str]]:

@@ -11,6 +11,7 @@ from layerproof.checkpoint.freeing import Freeing
 from layerproof.checkpoint.layout import Layout, lay_out, shard_name
 from layerproof.checkpoint.model import Checkpoint
 from layerproof.checkpoint.parallel import each
+from layerproof.checkpoint.pruning import prune
 from layerproof.checkpoint.shards import drafting, publish
 from layerproof.checkpoint.store import Provided, Store
 from layerproof.home import area
@@ -18,6 +19,7 @@ from layerproof.report.findings import Case, NotChecked
 from layerproof.report.record import Outcome
 from layerproof.report.rules.storage import ORIGINALS_KEPT
 from layerproof.settings import Settings
+from layerproof.settings.fields import GB
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,9 @@ def shard(checkpoint: Checkpoint, settings: Settings) -> tuple[Outcome, Checkpoi
     outcome = _outcome(checkpoint, shards, provided, freeing)
     if isinstance(checkpoint.files, DownloadedFiles) and checkpoint.files.stubs:
         _stand_in(shards, checkpoint)
+    if settings.storage.budget_gb is not None:
+        pruned = prune(int(settings.storage.budget_gb * GB))
+        outcome.metrics["pruned_bytes"] = pruned.freed_bytes
     return outcome, shards
 
 
