@@ -1,0 +1,35 @@
+"""The watcher: a look at every place of the watch list, side by side. It needs no GPU and imports no torch."""
+
+from typing import Any
+
+from prefect import flow
+from prefect.runtime import flow_run
+from prefect.states import Failed, State
+
+from layerproof.errors import UsageError
+from layerproof.settings.watch import load_watch_list
+from layerproof.tasks.launch import WATCH
+from layerproof.tasks.watch import look, summary
+
+
+def _run_name() -> str:
+    return f"watch {flow_run.parameters.get('repo') or 'everything'}"
+
+
+@flow(name=WATCH, flow_run_name=_run_name, persist_result=False)
+def watch_checkpoints(watch_list: str | None = None, repo: str | None = None) -> State[Any]:
+    """Start one validation for each new checkpoint, once its upload or copy has finished.
+
+    Args:
+        watch_list: A file on the worker. With none, its LAYERPROOF_WATCH_LIST, or else configs/watch.yaml.
+        repo: Look only at this hub repo, which the list must cover.
+    """
+    try:
+        watched = load_watch_list(watch_list)
+        entries = watched.covering(repo) if repo else watched.watched
+        if repo and not entries:
+            raise UsageError(f"The watch list does not cover {repo}.")
+    except UsageError as error:
+        return Failed(name="Misuse", message=str(error))
+    looks = [look.submit(entry, watched, repo or None) for entry in entries]
+    return summary([note for future in looks for note in future.result()])

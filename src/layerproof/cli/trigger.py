@@ -1,0 +1,61 @@
+"""`layerproof trigger`."""
+
+from operator import attrgetter
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.validators import Number
+
+from layerproof.cli.flags import Model, ValidateFlags
+from layerproof.errors import UsageError
+from layerproof.flows.trust import WORKER_CONFIG, harmless_values
+from layerproof.report.wording import visible
+from layerproof.settings import Settings
+
+
+def trigger(
+    model: Model,
+    *,
+    wait: Annotated[bool, Parameter(help="Wait for the run to end, and exit with its verdict's code.")] = False,
+    timeout: Annotated[
+        float | None, Parameter(help="Wait, but for at most this many seconds.", validator=Number(gt=0))
+    ] = None,
+    force: Annotated[bool, Parameter(help="Start a run even if this checkpoint and these settings had one.")] = False,
+    flags: ValidateFlags | None = None,
+) -> int:
+    """Have a worker of the server at PREFECT_API_URL validate a checkpoint, unless one has already."""
+    from layerproof.checkpoint.location import locate
+    from layerproof.checkpoint.model import INDEX
+    from layerproof.checkpoint.selection import require_weights
+    from layerproof.service.remote import connect, run_url
+    from layerproof.service.verdicts import exit_code, final_state
+    from layerproof.tasks.launch import start_validation
+    from layerproof.watch.snapshot import take_snapshot
+
+    settings = (flags or ValidateFlags()).settings()
+    _refuse_code(settings)
+    snapshot = take_snapshot(locate(model, settings.revision))
+    require_weights(snapshot.id, snapshot.files.sizes, INDEX)
+    with connect() as client:
+        launch = start_validation(client, snapshot, settings, force=force)
+    run = launch.run
+    if launch.is_new:
+        print(f"Started {visible(run.name)}")
+    else:
+        print(f"{visible(run.name)} has a run with these settings ({run.state_name}). --force starts another.")
+    print(run_url(run.id), flush=True)
+    if not wait and timeout is None:
+        return 0
+    state = final_state(run.id, timeout)
+    print(visible(f"{state.name}: {state.message or 'no verdict'}"))
+    return exit_code(state)
+
+
+def _refuse_code(settings: Settings) -> None:
+    """The run would refuse these too, but perhaps hours from now."""
+    for name, harmless in harmless_values().items():
+        if attrgetter(name)(settings) not in harmless:
+            raise UsageError(
+                f"{name} loads code, so it cannot be sent to a worker. "
+                f"Set it in the worker's own config, the file that {WORKER_CONFIG} names there."
+            )

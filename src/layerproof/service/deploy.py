@@ -1,0 +1,98 @@
+"""Putting the pools, deployments, nightly schedules and automations on a server. It can be done again."""
+
+import contextlib
+import hashlib
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.events.schemas.automations import AutomationCore
+from prefect.exceptions import ObjectAlreadyExists
+from prefect.workers.process import ProcessWorker
+from pydantic import ValidationError
+
+from layerproof.checkpoint.location import locate
+from layerproof.errors import CannotRunError, UsageError
+from layerproof.service.definitions import GPU_POOL, PREFECT, PREFECT_FILE, automations, pools
+from layerproof.service.remote import connect
+from layerproof.settings.watch import WATCH_LIST_VARIABLE, NightlyModel, WatchList
+from layerproof.tasks.launch import VALIDATE, WATCH, find_deployment, run_parameters
+
+# Marks the schedules that come from the watch list. Those that people add in the UI are left alone.
+LISTED = "listed-"
+
+
+def deploy_all(watch_list: WatchList, file: Path | None, gpu_runs: int | None, crash_after: int | None) -> None:
+    """`file` is where the watcher will read `watch_list`, unless that is left to its worker."""
+    schedules = {schedule.slug: schedule for schedule in map(_schedule, watch_list.nightly)}
+    with connect() as client:
+        _create_pools(client, gpu_runs)
+        _apply_prefect_file(file)
+        _set_schedules(client, schedules)
+        for written in automations(crash_after):
+            _set_automation(client, AutomationCore.model_validate(written))
+        if watch_list.watched:  # the schedule's first tick is minutes away
+            client.create_flow_run_from_deployment(find_deployment(client, WATCH).id)
+
+
+def _create_pools(client: SyncPrefectClient, gpu_runs: int | None) -> None:
+    template = ProcessWorker.get_default_base_job_template()  # `prefect work-pool create` would ask GitHub for it
+    for pool in pools():
+        with contextlib.suppress(ObjectAlreadyExists):
+            client.create_work_pool(WorkPoolCreate(**pool.model_dump(), type="process", base_job_template=template))
+    if gpu_runs is not None:
+        client.update_work_pool(GPU_POOL, WorkPoolUpdate(concurrency_limit=gpu_runs))
+
+
+def _apply_prefect_file(watch_list: Path | None) -> None:
+    """Through Prefect's own command, so that the file means the same whoever applies it."""
+    done = subprocess.run(
+        [*PREFECT, "--no-prompt", "deploy", "--prefect-file", PREFECT_FILE, "--all"],
+        env=os.environ | {"DO_NOT_TRACK": "1", WATCH_LIST_VARIABLE: str(watch_list or "")},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    if done.returncode:
+        raise CannotRunError(f"`prefect deploy` could not apply {PREFECT_FILE}:\n{done.stdout[-1500:]}")
+
+
+def _schedule(entry: NightlyModel) -> DeploymentScheduleCreate:
+    try:
+        when = CronSchedule(cron=entry.cron, timezone=entry.timezone)
+    except ValidationError:
+        raise UsageError(
+            f"The nightly entry for {entry} has cron '{entry.cron}' in the zone '{entry.timezone}'. "
+            "Give five fields, such as '0 2 * * *', and a zone such as Europe/Paris."
+        ) from None
+    if not entry.model.startswith("/"):  # a folder need only exist on the worker
+        locate(entry.model)
+    parameters = run_parameters(entry.model, entry.run_settings())
+    # The slug follows the content, so an unchanged entry keeps its schedule, paused or not, and its queued runs.
+    digest = hashlib.sha256(repr([entry.cron, entry.timezone, parameters]).encode()).hexdigest()[:8]
+    name = re.sub(r"[^a-z0-9]+", "-", Path(entry.model).name.lower())
+    return DeploymentScheduleCreate(schedule=when, parameters=parameters, slug=f"{LISTED}{name}-{digest}")
+
+
+def _set_schedules(client: SyncPrefectClient, wanted: dict[str | None, DeploymentScheduleCreate]) -> None:
+    deployment = find_deployment(client, VALIDATE)
+    present = {schedule.slug: schedule for schedule in deployment.schedules}
+    for slug, schedule in present.items():
+        if slug and slug.startswith(LISTED) and slug not in wanted:
+            client.delete_deployment_schedule(deployment.id, schedule.id)
+    if absent := [schedule for slug, schedule in wanted.items() if slug not in present]:
+        client.create_deployment_schedules(deployment.id, absent)
+
+
+def _set_automation(client: SyncPrefectClient, automation: AutomationCore) -> None:
+    present = client.read_automations_by_name(automation.name)
+    if not present:
+        client.create_automation(automation)
+    elif (present[0].trigger, present[0].actions) != (automation.trigger, automation.actions):
+        # An update forgets which runs the automation is waiting on, so it is made only when needed.
+        client.update_automation(present[0].id, automation)

@@ -1,0 +1,122 @@
+"""A whole installation on this machine: a server, the deployments, and a worker for each pool."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.request import getproxies
+
+import httpx
+from filelock import FileLock, Timeout
+
+from layerproof.errors import CannotRunError, UsageError
+from layerproof.home import area, home
+from layerproof.service.definitions import PREFECT, pools
+from layerproof.service.embedded import START_SECONDS
+from layerproof.service.server import LOOPBACK, server_environment, startup_lock
+from layerproof.service.supervisor import Supervised
+
+# Any other Prefect setting of the shell is about some other server.
+INHERITED_SETTINGS = ("PREFECT_WORKER_", "PREFECT_LOGGING_", "PREFECT_SERVER_SERVICES_")
+PATH_VARIABLES = ("LAYERPROOF_CONFIG", "LAYERPROOF_WATCH_LIST")
+QUERY_SECONDS = 3  # Prefect's 10 spares a busy server; this one has two workers to answer
+
+
+@dataclass(frozen=True)
+class Installation:
+    url: str
+    deployed: str  # what `layerproof deploy` said
+    processes: list[Supervised]
+
+
+@contextmanager
+def local_installation(port: int, deploy_options: Sequence[str]) -> Iterator[Installation]:
+    with ExitStack() as stack:
+        stack.enter_context(_only_one_for_this_home())
+        port = _free(port)
+        url = f"http://{LOOPBACK}:{port}"
+        environment = _environment(url)
+
+        def start(name: str, *arguments: str) -> Supervised:
+            return stack.enter_context(Supervised(name, [*PREFECT, *arguments], environment, area("prefect")))
+
+        with startup_lock():
+            server = start("server", "server", "start", "--port", str(port))
+            _wait_until_ready(server, url)
+        deployed = _deploy(deploy_options, environment)
+        workers = [
+            start(f"{pool.name}-worker", "worker", "start", "--pool", pool.name, "--type", "process")
+            for pool in pools()
+        ]
+        yield Installation(url, deployed, [server, *workers])
+
+
+@contextmanager
+def _only_one_for_this_home() -> Iterator[None]:
+    lock = FileLock(area("prefect") / "up.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UsageError(f"Another `layerproof up` uses {home()}. Stop it, or set another LAYERPROOF_HOME.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _free(port: int) -> int:
+    """Asked first, because whatever holds the port might answer our health check."""
+    try:
+        with socket.create_server((LOOPBACK, port)) as listener:
+            return int(listener.getsockname()[1])
+    except OSError as error:
+        raise UsageError(
+            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Give another --port."
+        ) from None
+
+
+def _environment(url: str) -> dict[str, str]:
+    environment = {"PREFECT_WORKER_QUERY_SECONDS": str(QUERY_SECONDS), "PYTHONUNBUFFERED": "1"}
+    for name, value in os.environ.items():
+        if name in PATH_VARIABLES and Path(value).is_file():  # runs start in another folder
+            environment[name] = str(Path(value).absolute())
+        elif not name.startswith("PREFECT_") or name.startswith(INHERITED_SETTINGS):
+            environment[name] = value
+    no_proxy = ",".join(filter(None, [LOOPBACK, getproxies().get("no")]))
+    return (
+        environment
+        | server_environment()
+        | {
+            "LAYERPROOF_HOME": str(home()),
+            "PREFECT_API_URL": f"{url}/api",
+            "PREFECT_SERVER_UI_API_URL": "/api",  # so that the UI also works through an SSH tunnel on another port
+            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(area("prefect") / "ui"),  # the default is inside site-packages
+            "no_proxy": no_proxy,
+        }
+    )
+
+
+def _wait_until_ready(server: Supervised, url: str) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while time.monotonic() < deadline:
+        server.require_running()
+        try:
+            httpx.get(f"{url}/api/health", trust_env=False).raise_for_status()
+            return
+        except httpx.HTTPError:
+            time.sleep(0.5)
+    raise CannotRunError(f"The server did not answer within {START_SECONDS} s. See {server.log}.")
+
+
+def _deploy(options: Sequence[str], environment: dict[str, str]) -> str:
+    """In a process of its own, because Prefect reads its settings once, from the environment."""
+    command = [sys.executable, "-P", "-m", "layerproof", "deploy", *options]
+    done = subprocess.run(command, env=environment, cwd=area("prefect"), capture_output=True, text=True)
+    if done.returncode:
+        raise CannotRunError(done.stderr.strip().removeprefix("error: "))
+    return done.stdout.strip()

@@ -1,0 +1,51 @@
+"""Waiting for a deployed run, and reading its verdict off its state."""
+
+import time
+from typing import Any
+from uuid import UUID
+
+from prefect.client.schemas.objects import State
+from prefect.exceptions import ObjectNotFound
+
+from layerproof.errors import CannotRunError, TransientError
+from layerproof.report.record import EXIT_CODES, EXIT_MISUSE
+from layerproof.service.remote import connect
+
+POLL_SECONDS = 2.0
+MAX_OUTAGE_SECONDS = 600  # a run outlives a restart of its server, so the wait for it should too
+
+
+def final_state(run: UUID, timeout: float | None) -> State[Any]:
+    started = answered = time.monotonic()
+    while True:
+        try:
+            state = _state_of(run)
+            if state and state.is_final():
+                return state
+            answered = time.monotonic()
+        except TransientError:
+            if time.monotonic() - answered > MAX_OUTAGE_SECONDS:
+                raise
+        if timeout is not None and time.monotonic() - started >= timeout:
+            raise CannotRunError(
+                f"The run has not ended within {timeout:g} s. It goes on; the same command waits again."
+            )
+        time.sleep(POLL_SECONDS)
+
+
+def exit_code(state: State[Any]) -> int:
+    """The message is the report's headline. A state that Prefect or a person has set has none, and is no verdict."""
+    verdict = (state.message or "").partition("  ")[0]
+    if state.is_completed() and verdict == "PASS":
+        return EXIT_CODES["pass"]
+    if state.is_failed() and verdict == "FAIL":
+        return EXIT_CODES["fail"]
+    return EXIT_MISUSE if state.name == "Misuse" else EXIT_CODES["incomplete"]
+
+
+def _state_of(run: UUID) -> State[Any] | None:
+    with connect() as client:
+        try:
+            return client.read_flow_run(run).state
+        except ObjectNotFound:
+            raise CannotRunError("The run was deleted before it ended.") from None

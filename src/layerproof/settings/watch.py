@@ -1,0 +1,185 @@
+"""The watch list: where new checkpoints appear, how each is validated, and what is validated every night."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, NonNegativeInt, model_validator
+
+from layerproof.errors import UsageError
+from layerproof.settings.fields import CommaSeparated, Section
+from layerproof.settings.loading import PROFILE_NAMES, PROFILES, load_settings, merged, parse, read_yaml
+from layerproof.settings.targets import Target
+from layerproof.settings.tree import Settings
+
+WATCH_LIST_VARIABLE = "LAYERPROOF_WATCH_LIST"
+
+
+def _shaped(expression: str, what: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if not re.fullmatch(expression, name):
+            raise ValueError(f"'{name}' is not {what}")
+        return name
+
+    return AfterValidator(check)
+
+
+OrgName = Annotated[str, _shaped(r"\w[\w.-]*", "the name of an organisation")]
+RepoName = Annotated[str, _shaped(r"(\w[\w.-]*/)?\w[\w.-]*", "org/name. A branch goes in `revision`")]
+HeadingMayBeEmpty = BeforeValidator(lambda entries: [] if entries is None else entries)
+
+
+class Entry(Section):
+    source: str | None = None
+    """The model that it was quantised from. A `*` stands for what the first `*` of `pattern` matched."""
+    profile: str = "standard"
+    """`quick`, `standard`, `nightly` or a YAML file of settings."""
+    targets: Annotated[list[Target], CommaSeparated] = []
+    """Where it will be served, as ENGINE:GPU[:tpN]."""
+    settings: dict[str, Any] = {}
+    """Any other settings, on top of the profile."""
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        if "*" in (self.source or "") and "*" not in getattr(self, "pattern", ""):
+            raise ValueError(f"the source '{self.source}' has a `*`, but its entry has no `pattern` with a `*`")
+        if "revision" in self.settings:
+            raise ValueError("`revision` does not belong under `settings`. Put it beside `repo`, or write model@rev")
+        return self
+
+    def run_settings(self, starred: str = "") -> Settings:
+        own: dict[str, Any] = {"targets": self.targets} if self.targets else {}
+        if self.source:
+            own["source"] = self.source.replace("*", starred)
+        return load_settings(self.profile, merged(self.settings, own))
+
+    def anchored(self, base: Path) -> Self:
+        """With its paths made absolute, because runs start in a temporary folder."""
+        profile = self.profile if self.profile.lower() in PROFILE_NAMES else _anchored(self.profile, base)
+        return self.model_copy(update={"profile": profile, "source": self.source and _anchored(self.source, base)})
+
+
+class Watched(Entry):
+    skip_existing: bool = False
+    """Leave alone the checkpoints that are there when the watcher first looks."""
+
+
+class WatchedOnHub(Watched):
+    revision: str = "main"
+    """The branch or tag to follow."""
+
+
+class WatchedRepo(WatchedOnHub):
+    repo: RepoName
+    """A model on the hub, as org/name."""
+
+    def __str__(self) -> str:
+        return f"{self.repo}@{self.revision}"
+
+
+class WatchedMany(Watched):
+    pattern: str = "*"
+    """The names to follow, in any case. `*` stands for any text and `?` for any one character."""
+
+    def starred(self, name: str) -> str | None:
+        """What the pattern's first `*` matches in `name`, or None if `name` is not one to follow."""
+        expression = re.escape(self.pattern).replace(r"\*", "(.*)").replace(r"\?", ".")
+        match = re.fullmatch(expression, name, re.IGNORECASE)
+        return None if match is None else next(iter(match.groups()), "")
+
+
+class WatchedOrg(WatchedOnHub, WatchedMany):
+    org: OrgName
+    """An organisation or a user on the hub."""
+
+    def __str__(self) -> str:
+        return f"{self.org}/{self.pattern}@{self.revision}"
+
+
+class WatchedFolder(WatchedMany):
+    folder: Path
+    """Where checkpoints are dropped. `pattern` is matched against their paths below it."""
+    depth: NonNegativeInt = 3
+    """How many levels of folders below it are searched."""
+
+    def __str__(self) -> str:
+        return str(self.folder / self.pattern)
+
+    def starred_path(self, path: Path) -> str | None:
+        if not path.is_relative_to(self.folder) or len(path.parts) - len(self.folder.parts) > self.depth:
+            return None
+        return self.starred("/".join(path.relative_to(self.folder).parts))
+
+    def anchored(self, base: Path) -> Self:
+        return super().anchored(base).model_copy(update={"folder": base / self.folder.expanduser()})
+
+
+Place = WatchedRepo | WatchedOrg | WatchedFolder
+
+
+class NightlyModel(Entry):
+    model: str
+    """A hub model, at whatever its revision points to that night, or a folder."""
+    profile: str = "nightly"
+    """`quick`, `standard`, `nightly` or a YAML file of settings."""
+    cron: str = "0 2 * * *"
+    """When it runs."""
+    timezone: str = "UTC"
+    """The zone in which `cron` is read, such as Europe/Paris."""
+
+    def __str__(self) -> str:
+        return self.model
+
+    def anchored(self, base: Path) -> Self:
+        return super().anchored(base).model_copy(update={"model": _anchored(self.model, base)})
+
+
+class WatchList(Section):
+    settle_seconds: NonNegativeFloat = 60
+    """How long a checkpoint's weights and configs must stay unchanged before its run starts."""
+    patience_seconds: NonNegativeFloat = 3600
+    """How long one with absent or short files may stay unchanged before it is validated as it is."""
+    repos: Annotated[list[WatchedRepo], HeadingMayBeEmpty] = []
+    orgs: Annotated[list[WatchedOrg], HeadingMayBeEmpty] = []
+    folders: Annotated[list[WatchedFolder], HeadingMayBeEmpty] = []
+    nightly: Annotated[list[NightlyModel], HeadingMayBeEmpty] = []
+
+    @property
+    def watched(self) -> list[Place]:
+        """Of the entries that cover one checkpoint, the first decides."""
+        return [*self.repos, *self.orgs, *self.folders]
+
+    def covering(self, repo: str) -> list[WatchedRepo | WatchedOrg]:
+        """The entries that follow some branch of a hub repo. The hub ignores case in names."""
+        owner, _, name = repo.lower().partition("/")
+        return [
+            *(entry for entry in self.repos if entry.repo.lower() == repo.lower()),
+            *(entry for entry in self.orgs if entry.org.lower() == owner and entry.starred(name) is not None),
+        ]
+
+
+def chosen_watch_list(file: str | Path | None) -> Path | None:
+    """The list that an argument or else the environment names."""
+    chosen = file or os.environ.get(WATCH_LIST_VARIABLE)
+    return Path(chosen).expanduser().absolute() if chosen else None
+
+
+def load_watch_list(file: str | Path | None = None) -> WatchList:
+    """With none chosen, configs/watch.yaml. Every entry's settings are checked now, not when a checkpoint lands."""
+    path = chosen_watch_list(file) or PROFILES / "watch.yaml"
+    written = parse(WatchList, read_yaml(path), origin=str(path))
+    groups = {name: [entry.anchored(path.parent) for entry in value] for name, value in written if type(value) is list}
+    watch_list = written.model_copy(update=groups)
+    for entry in [*watch_list.watched, *watch_list.nightly]:
+        try:
+            entry.run_settings()
+        except UsageError as error:
+            raise UsageError(f"In {path}, the entry for {entry}: {error}") from None
+    return watch_list
+
+
+def _anchored(name: str, base: Path) -> str:
+    """A name is a path if it is written as one or lies beside the list."""
+    is_path = name.startswith((".", "~", "/")) or (base / name).exists()
+    return os.path.normpath(base / Path(name).expanduser()) if is_path else name
