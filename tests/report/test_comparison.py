@@ -63,7 +63,12 @@ def test_a_run_that_checked_less_proves_a_finding_neither_new_nor_gone(lesser):
 
 
 def test_a_gap_that_both_runs_have_hides_nothing():
-    assert kinds(run(not_checked=[NO_SOURCE]), run(dead("a"), not_checked=[NO_SOURCE])) == ["new"]
+    sampled = [[NotChecked(what=f"the kernel on {n:,} projections", why="they are sampled")] for n in (999, 1000)]
+    assert kinds(run(not_checked=sampled[0]), run(dead("a"), not_checked=sampled[1])) == ["new"]
+
+
+def test_what_a_source_brought_to_light_may_not_be_new():
+    assert kinds(run(), report_of(stage("projections", findings=[dead("a")]), source=MODEL)) == ["not compared"]
 
 
 def test_stages_that_only_one_run_had_or_finished_are_named():

@@ -1,5 +1,6 @@
 """What is new, worse or changed between two runs. Only what both checked is compared."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import get_args
 
@@ -37,7 +38,9 @@ def _would_have_seen(report: Report, finding: Finding, other: Report) -> bool:
     """Whether `report` checked all that `other` did in the stage where `other` made this finding."""
 
     def gaps(run: Report) -> set[str]:
-        return {gap.what for gap in run.not_checked if gap.stage == finding.stage}
+        # The same gap may come with other counts: "the kernel on 67,344 of 70,272 projections".
+        told = {re.sub(r"\d[\d,]*", "", gap.what) for gap in run.not_checked if gap.stage == finding.stage}
+        return told | ({"source"} if finding.stage == Stage.PROJECTIONS and run.source is None else set())
 
     stage = report.stage(finding.stage) if finding.stage else None
     finished = stage is not None and stage.status != "skipped" and stage.reason is None
