@@ -11,13 +11,18 @@ from layerproof.nvfp4.codec import Packed
 
 def packed(weight: Weight, loaded: Loaded) -> Packed:
     """One NVFP4 matrix without a defect, as kernels take it."""
-    assert weight.data and weight.scales and weight.global_scale
+    assert weight.data and weight.scales
     codes, scales = loaded[weight.data].view(torch.uint8), loaded[weight.scales]
     if weight.transposed:
         codes, scales = codes.T.contiguous(), scales.T.contiguous()
+    return Packed(codes, scales, *multipliers(weight, loaded))
+
+
+def multipliers(weight: Weight, loaded: Loaded) -> tuple[float, float | None]:
+    """An NVFP4 matrix's global scale and input scale, rounded to fp32 as an engine holds them."""
+    assert weight.global_scale is not None
     global_scale = _fp32(weight.multiplier(loaded.scalar(weight.global_scale)))
-    input_scale = _fp32(weight.multiplier(loaded.scalar(weight.input_scale))) if weight.input_scale else None
-    return Packed(codes, scales, global_scale, input_scale)
+    return global_scale, _fp32(weight.multiplier(loaded.scalar(weight.input_scale))) if weight.input_scale else None
 
 
 def dense(weight: Weight, loaded: Loaded, dtype: torch.dtype = torch.float32, *, fast: bool = False) -> torch.Tensor:

@@ -77,7 +77,7 @@ class Reader:
         # The allocator may hand out memory that kernels already queued on this stream still use.
         free = torch.cuda.current_stream(self.device).record_event() if buffer.is_cuda else None
         pieces = [self._threads.submit(self._fill, buffer, spans, free) for spans in _pieces(places)]
-        scalars = read_scalars(_read_bytes, (t for t in places if t.dtype in WIDE_FLOATS and t.numel == 1))
+        scalars = read_scalars(read_bytes, (t for t in places if t.dtype in WIDE_FLOATS and t.numel == 1))
         return Pending(Loaded(buffer, places, scalars), pieces)
 
     def _fill(self, buffer: torch.Tensor, spans: list[_Span], free: torch.cuda.Event | None) -> None:
@@ -138,7 +138,7 @@ def _read_spans(spans: list[_Span], into: memoryview, start: int) -> None:
         _read_into(span.file, span.offset, into[span.place - start :][: span.length])
 
 
-def _read_bytes(file: str, offset: int, length: int) -> bytes:
+def read_bytes(file: str, offset: int, length: int) -> bytes:
     data = bytearray(length)
     _read_into(file, offset, memoryview(data))
     return bytes(data)

@@ -50,9 +50,13 @@ class DeviceFlags(Flags):
 
 
 @dataclass(kw_only=True)
-class InspectFlags(Flags):
-    revision: Annotated[str | None, Parameter(help="The branch, tag or commit of a hub model.")] = None
+class TargetFlags(Flags):
     target: Annotated[list[str] | None, Parameter(help="ENGINE:GPU[:tpN], such as vllm:h100. Repeatable.")] = None
+
+
+@dataclass(kw_only=True)
+class InspectFlags(TargetFlags):
+    revision: Annotated[str | None, Parameter(help="The branch, tag or commit of a hub model.")] = None
 
 
 @dataclass(kw_only=True)
@@ -68,10 +72,14 @@ class KernelFlags(DeviceFlags):
 
 
 @dataclass(kw_only=True)
-class ValidateFlags(CheckFlags, KernelFlags):
+class RunFlags(TargetFlags, KernelFlags):
     prompt: Annotated[list[str] | None, Parameter(help="A prompt to generate from. Repeatable.")] = None
     max_new_tokens: Annotated[int | None, Parameter(help="How many tokens to generate.")] = None
     compression: Annotated[str | None, Parameter(help="4bit or 8bit: AirLLM's own lossy compression.")] = None
-    delete_original: Annotated[bool | None, Parameter(help="Free the download as its shards are verified.")] = None
     keep_going: Annotated[bool | None, Parameter(help="Run generation and quality even after errors.")] = None
+
+
+@dataclass(kw_only=True)
+class ValidateFlags(CheckFlags, RunFlags):
+    delete_original: Annotated[bool | None, Parameter(help="Free the download as its shards are verified.")] = None
     trust_remote_code: Annotated[bool | None, Parameter(help="Let the checkpoint's own code run.")] = None

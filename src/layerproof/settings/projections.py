@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeInt
 
 from layerproof.settings.fields import AnyCase, Section
 
@@ -14,5 +14,3 @@ class ProjectionSettings(Section):
     """Chooses those experts and the kernel's inputs."""
     recipe: Annotated[Literal["auto", "nearest", "gptq", "awq"], AnyCase] = "auto"
     """How the weights were quantised, which sets how far from the source they may be. `auto` reads the checkpoint."""
-    timeout_seconds: PositiveFloat = 1800
-    """The longest that one layer may take."""

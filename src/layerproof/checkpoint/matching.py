@@ -1,0 +1,84 @@
+"""Finding each of a checkpoint's matrices in its source, whatever either calls it and however either fuses it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from layerproof.checkpoint.matrices import Rows, matrices, whole
+from layerproof.checkpoint.model import Checkpoint
+from layerproof.checkpoint.names import Role, role_of
+from layerproof.checkpoint.weights import Format, Weight
+
+# Projections that may be stored one under another, in this order.
+CONCATENATED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
+# Families whose plain stacks of experts are [experts, inputs, outputs]. Shapes cannot tell when they are square.
+TRANSPOSED_STACKS = frozenset({"llama4", "llama4_text", "gpt_oss", "aria_text"})
+INTERLEAVED_GATE_UP = frozenset({"gpt_oss"})
+
+
+@dataclass
+class Matching:
+    pairs: dict[str, tuple[Rows, ...]] = field(default_factory=dict)  # a matrix's name to the source's rows
+    misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)  # ours, the source's
+    unmatched: list[str] = field(default_factory=list)  # in the checkpoint only
+    missing: list[Weight] = field(default_factory=list)  # in the source only
+
+
+def sound_matrices(checkpoint: Checkpoint, weights: list[Weight]) -> Iterator[Weight]:
+    """The matrices of those `weights` that can be decoded, each as [outputs, inputs]."""
+    transposed = str(checkpoint.text_config.get("model_type")) in TRANSPOSED_STACKS
+    for weight in weights:
+        if not weight.defect and 0 not in weight.shape:
+            turn = transposed and weight.is_stack and weight.format is Format.PLAIN
+            yield from matrices(replace(weight, transposed=True) if turn else weight)
+
+
+def match(ours: list[Weight], undecodable: list[Weight], source: Checkpoint) -> Matching:
+    """`ours` are sound matrices. The `undecodable` ones have no pair, but their source is not missing either."""
+    theirs = {role_of(matrix.name): matrix for matrix in sound_matrices(source, list(source.weights.values()))}
+    by_name = {matrix.name: matrix for matrix in theirs.values()}
+    by_role = {role_of(matrix.name): matrix for matrix in ours}
+    interleaved = str(source.text_config.get("model_type")) in INTERLEAVED_GATE_UP
+    matching, used = Matching(), set()
+    for matrix in ours:
+        role = role_of(matrix.name)
+        same = by_name.get(matrix.name) or theirs.get(role)
+        parts = (whole(same),) if same else _joined(role, theirs) or _split(role, by_role, theirs, interleaved)
+        if not parts:
+            matching.unmatched.append(matrix.name)
+            continue
+        used.update(part.weight.name for part in parts)
+        shape = (sum(len(part.keep) for part in parts), parts[0].weight.shape[1])
+        if shape == matrix.shape:
+            matching.pairs[matrix.name] = parts
+        else:
+            matching.misshapen[matrix.name] = (matrix.shape, shape)
+    excused = {role_of(weight.name) for weight in undecodable}
+    matching.missing = [
+        matrix
+        for role, matrix in theirs.items()
+        if matrix.name not in used and not {role, role._replace(expert=None)} & excused
+    ]
+    return matching
+
+
+def _joined(role: Role, theirs: dict[Role, Weight]) -> tuple[Rows, ...]:
+    """We hold fused what the source holds apart."""
+    members = [theirs.get(role.sibling(leaf)) for leaf in CONCATENATED.get(role.leaf, ())]
+    found = [member for member in members if member is not None]
+    if len(found) < len(members) or len({member.shape[1] for member in found}) != 1:
+        return ()
+    return tuple(map(whole, found))
+
+
+def _split(role: Role, ours: dict[Role, Weight], theirs: dict[Role, Weight], interleaved: bool) -> tuple[Rows, ...]:
+    """We hold apart what the source holds fused."""
+    for fused_leaf, leaves in CONCATENATED.items():
+        if role.leaf in leaves and (fused := theirs.get(role.sibling(fused_leaf))):
+            place, rows = leaves.index(role.leaf), range(fused.shape[0])
+            if interleaved:
+                return (Rows(fused, rows[place :: len(leaves)]),)
+            heights = [ours.get(role.sibling(leaf), ours[role]).shape[0] for leaf in leaves]
+            if sum(heights) != len(rows):
+                return (whole(fused),)  # reported as a shape that differs
+            return (Rows(fused, rows[sum(heights[:place]) :][: heights[place]]),)
+    return ()

@@ -1,0 +1,89 @@
+"""Measuring one layer: from the cache if these very bytes have been measured, else in a device's worker."""
+
+import torch
+
+from layerproof.backends.linear import load_linear_kernel
+from layerproof.cache import cache_key, cached
+from layerproof.checkpoint.content import digest
+from layerproof.checkpoint.matrices import Rows
+from layerproof.checkpoint.weights import Format
+from layerproof.checks.projections.plan import LayerJob
+from layerproof.checks.projections.readings import LayerResult
+from layerproof.checks.projections.sweep import sweep
+from layerproof.checks.stage import reason_for
+from layerproof.device.lease import lease
+from layerproof.device.worker import Worker, WorkerCrashedError, WorkerRaisedError, WorkerTimeoutError
+from layerproof.errors import CannotRunError, TransientError
+from layerproof.report.details import KernelIdentity
+from layerproof.report.findings import Finding
+from layerproof.report.rules.kernels import KERNEL_CRASHED, KERNEL_HUNG
+from layerproof.settings import Settings
+
+SLOWEST_STORAGE = 10e6  # bytes a second: reading at this rate is not yet taken for a hang
+
+# By run. A kernel that has crashed or hung on one layer is not waited for on sixty more.
+_broken_kernels: dict[str, Finding] = {}
+
+
+def measure_layer(job: LayerJob, settings: Settings) -> LayerResult:
+    content = job.digest or digest(job.tensors)
+    pairing = [(item.weight.name, item.fit.name, _rows_of(item.source)) for item in job.items if item.source]
+    subject = content, digest(job.source_tensors) if job.source_tensors else None, pairing, job.recipe
+    with lease(settings.device) as worker:
+        kernel, gap = _kernel_for(job, settings, worker)
+        key = cache_key("projections", subject, settings.projections, kernel, worker.device.kind)
+        result, reused = cached(
+            key,
+            LayerResult,
+            lambda: _measure(job, settings, worker, kernel),
+            keep=lambda result: not (result.unfinished or result.kernel_findings),
+        )
+    return result.model_copy(update={"digest": content, "kernel": kernel, "kernel_gap": gap, "reused": reused})
+
+
+def _rows_of(source: tuple[Rows, ...]) -> list[object]:
+    """Which of the source's rows are compared, and which way round, which depends on its config too."""
+    return [(rows.weight.name, rows.weight.transposed, repr(rows.keep)) for rows in source]
+
+
+def _kernel_for(job: LayerJob, settings: Settings, worker: Worker) -> tuple[KernelIdentity | None, str | None]:
+    """The kernel that this layer goes through, or else why it cannot."""
+    if not any(item.weight.format is Format.NVFP4 for item in job.items):
+        return None, None
+    try:
+        return worker.call(_identify, settings.kernels.linear, timeout=settings.kernels.timeout_seconds), None
+    except CannotRunError as error:
+        return None, reason_for(error)
+
+
+def _identify(device: torch.device, ref: str) -> KernelIdentity:
+    return load_linear_kernel(ref, device).identity
+
+
+def _measure(job: LayerJob, settings: Settings, worker: Worker, kernel: KernelIdentity | None) -> LayerResult:
+    """If the pass breaks with the kernel and not without it, the kernel is at fault and the layer is still judged."""
+    size = sum(tensor.length for tensor in (*job.tensors, *job.source_tensors))
+    timeout = settings.kernels.timeout_seconds + size / SLOWEST_STORAGE
+
+    def run(ref: str | None) -> LayerResult:
+        try:
+            return worker.call(sweep, job, settings.projections, ref, timeout=timeout)
+        except WorkerCrashedError:  # once may be the system's doing
+            return worker.call(sweep, job, settings.projections, ref, timeout=timeout)
+
+    blamed = _broken_kernels.get(job.run) if kernel else None
+    if kernel is not None and blamed is None:
+        try:
+            return run(settings.kernels.linear)
+        except (WorkerCrashedError, WorkerRaisedError, WorkerTimeoutError) as error:
+            rule = KERNEL_HUNG if isinstance(error, WorkerTimeoutError) else KERNEL_CRASHED
+            blamed = rule.at(f"The linear kernel {kernel.name} broke off on {job.label}: {error}", [job.module])
+    try:
+        result = run(None)
+    except TransientError:
+        raise
+    except CannotRunError as error:
+        return LayerResult(module=job.module, unfinished=reason_for(error))
+    if blamed is not None:
+        result.kernel_findings = [_broken_kernels.setdefault(job.run, blamed)]
+    return result

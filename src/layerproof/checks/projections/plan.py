@@ -1,0 +1,139 @@
+"""What each layer's task has to measure. Made from headers alone, and small enough to send to another machine."""
+
+import uuid
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from layerproof.checkpoint.content import tensors_of
+from layerproof.checkpoint.matching import Matching, match, sound_matrices
+from layerproof.checkpoint.matrices import Rows, matrices
+from layerproof.checkpoint.model import Checkpoint
+from layerproof.checkpoint.names import Role, role_of
+from layerproof.checkpoint.recipe import Recipe, recipe_of
+from layerproof.checkpoint.tensors import WIDE_FLOATS, StoredTensor
+from layerproof.checkpoint.weights import Format, Weight
+from layerproof.checks.projections.limits import Limits, limits_for
+from layerproof.settings import Settings
+
+# AWQ folds a layer's input factors into the rows of the projection before it, which none of these ever is.
+ROWS_UNTOUCHED = frozenset({"q_proj", "k_proj", "o_proj", "gate_proj", "down_proj"})
+
+
+class Fit(Enum):
+    """The factors by which a sound matrix may differ from its source."""
+
+    NONE = auto()
+    COLUMNS = auto()
+    ROWS = auto()
+    BOTH = auto()
+    ELEMENTS = auto()  # a norm or a bias
+
+
+class Item(NamedTuple):
+    """One matrix to measure."""
+
+    weight: Weight
+    role: Role
+    source: tuple[Rows, ...] = ()
+    fit: Fit = Fit.NONE
+
+    @property
+    def is_plain(self) -> bool:
+        return self.weight.format is Format.PLAIN
+
+    @property
+    def is_vector(self) -> bool:
+        return self.is_plain and self.weight.shape[0] == 1
+
+    @property
+    def is_learnt_weight(self) -> bool:
+        """Not a bias, a table or a buffer, for which zero is a natural value."""
+        assert self.weight.data is not None
+        named_so = self.weight.data.name.endswith((".weight", "_proj", ".pre_quant_scale"))
+        return not self.is_plain or (named_so and self.weight.data.dtype in WIDE_FLOATS)
+
+    def limits(self, recipe: Recipe) -> Limits:
+        return limits_for(recipe, self.weight.format, self.source[0].weight.format)
+
+
+@dataclass(frozen=True, repr=False)
+class LayerJob:
+    run: str  # shared by the jobs of one plan
+    module: str
+    label: str
+    items: list[Item]
+    recipe: Recipe
+    digest: str | None  # of the module's content, if sharding has read it already
+    tensors: list[StoredTensor]
+    source_tensors: list[StoredTensor]
+
+    def __repr__(self) -> str:
+        return f"LayerJob({self.module!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    checkpoint: Checkpoint
+    recipe: Recipe
+    undecodable: list[Weight]
+    source: Checkpoint | None
+    matching: Matching | None  # None without a source, or with one that a rotation has made useless
+    jobs: list[LayerJob] = field(default_factory=list)
+    run: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def plan_layers(checkpoint: Checkpoint, source: Checkpoint | None, settings: Settings) -> Plan:
+    chosen = settings.projections.recipe
+    recipe = recipe_of(checkpoint) if chosen == "auto" else Recipe(chosen)
+    by_module = {name: list(sound_matrices(checkpoint, weights)) for name, weights in checkpoint.modules.items()}
+    undecodable = [weight for weight in checkpoint.weights.values() if weight.defect]
+    matching = None
+    if source is not None and recipe is not Recipe.ROTATED:
+        matching = match([matrix for found in by_module.values() for matrix in found], undecodable, source)
+    plan = Plan(checkpoint, recipe, undecodable, source, matching)
+    plan.jobs.extend(_job(plan, module, found) for module, found in by_module.items())
+    return plan
+
+
+def _job(plan: Plan, module: str, found: list[Weight]) -> LayerJob:
+    pairs = plan.matching.pairs if plan.matching else {}
+    items = []
+    for matrix in found:
+        item = Item(matrix, role_of(matrix.name), pairs.get(matrix.name, ()))
+        items.append(item._replace(fit=_fit(item, plan)) if plan.recipe is Recipe.AWQ else item)
+    weights = plan.checkpoint.modules[module]
+    for tensor in (t for weight in weights for t in (weight.pre_quant_scale, weight.lora_a, weight.lora_b) if t):
+        extras = matrices(Weight(tensor.name, Format.PLAIN, data=tensor))  # scanned, though the source has none
+        items += [Item(extra, role_of(extra.name)) for extra in extras if 0 not in extra.shape]
+    theirs = {tensor.name for item in items for rows in item.source for tensor in rows.weight.tensors}
+    role = role_of(module)
+    return LayerJob(
+        run=plan.run,
+        module=module,
+        label=f"layer {role.layer}" if role.stack == "layers" else module,
+        items=items,
+        recipe=plan.recipe,
+        digest=plan.checkpoint.digests.get(module),
+        tensors=tensors_of(plan.checkpoint, module),
+        source_tensors=[plan.source.tensors[name] for name in sorted(theirs)] if plan.source else [],
+    )
+
+
+def _fit(item: Item, plan: Plan) -> Fit:
+    weight = item.weight
+    if item.is_plain:
+        assert weight.data is not None
+        outside_layers = item.role.layer is None and not (item.is_vector and _head_is_quantised(plan.checkpoint))
+        if outside_layers or weight.data.dtype not in WIDE_FLOATS:
+            return Fit.NONE
+        if item.is_vector:
+            return Fit.ELEMENTS if any(word in weight.name for word in ("norm", "ln_", "bias")) else Fit.NONE
+    if weight.pre_quant_scale is not None:  # the column factors are stored, so need no fitting
+        return Fit.NONE if item.role.leaf in ROWS_UNTOUCHED else Fit.ROWS
+    return Fit.COLUMNS if item.role.leaf in ROWS_UNTOUCHED else Fit.BOTH
+
+
+def _head_is_quantised(checkpoint: Checkpoint) -> bool:
+    heads = (weights for module, weights in checkpoint.modules.items() if role_of(module).leaf == "lm_head")
+    return any(weight.format is not Format.PLAIN for weights in heads for weight in weights)

@@ -1,0 +1,127 @@
+"""Every stored value, looked at once. A quick pass covers a whole batch; only what it flags is gone over again."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from layerproof.checkpoint.decoding import dense, packed, scale_values
+from layerproof.checkpoint.reader import Loaded
+from layerproof.checkpoint.weights import Format, Weight
+from layerproof.checks.projections.batches import Slab
+from layerproof.checks.projections.readings import LOCATED, Spots, Values
+from layerproof.nvfp4.codec import Packed, unpack
+from layerproof.nvfp4.format import MAX_CODE
+
+# A block's sixteen codes are one int64. Without their sign bits it is zero exactly when they all are.
+CODE_MAGNITUDES = 0x7777_7777_7777_7777
+# Bytes of E4M3: positive ones sort as their values do.
+SMALLEST_NORMAL, ONE, NAN, SIGN = 0x08, 0x38, 0x7F, 0x80
+SCALE_VALUES: list[float] = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().tolist()
+
+
+def scan(batch: Sequence[Slab], loaded: Loaded) -> list[Values]:
+    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    order, summaries = [], []  # each summary row: the largest magnitude, the least row's, whether anything is odd
+    nvfp4 = {}
+    for index, slab in enumerate(batch):
+        if slab.weight.format is Format.NVFP4:
+            nvfp4[index] = packed(slab.weight, loaded)
+            alike[nvfp4[index].shape].append(index)
+        else:
+            order.append(index)
+            summaries.append(_summarise(slab.weight, loaded))
+    for indices in alike.values():
+        order += indices
+        summaries.append(_summarise_nvfp4([nvfp4[index] for index in indices]))
+
+    found = {}
+    for index, (most, least, odd) in zip(order, torch.cat(summaries).tolist(), strict=True):
+        slab, sound = batch[index], least > 0 and not odd
+        if index in nvfp4:
+            scale = SCALE_VALUES[int(most)]
+            values = Values(MAX_CODE * scale * abs(nvfp4[index].global_scale), largest_scale=scale)
+            found[index] = values if sound else _examine_nvfp4(values, nvfp4[index], slab.first_row)
+        else:
+            found[index] = Values(most) if sound else _examine(Values(most), slab, loaded)
+    return [found[index] for index in range(len(batch))]
+
+
+def merge(above: Values, below: Values) -> Values:
+    """The values of two slabs of one matrix."""
+    counts = filter(None, (above.subnormal_scales, below.subnormal_scales))
+    return Values(
+        amax=max(above.amax, below.amax),
+        non_finite=above.non_finite.plus(below.non_finite),
+        negative_scales=above.negative_scales.plus(below.negative_scales),
+        zero_rows=above.zero_rows.plus(below.zero_rows),
+        wiped_rows=above.wiped_rows.plus(below.wiped_rows),
+        largest_scale=max(above.largest_scale, below.largest_scale),
+        subnormal_scales=tuple(map(sum, zip(*counts, strict=True))),
+    )
+
+
+def _summarise_nvfp4(weights: list[Packed]) -> torch.Tensor:
+    scales = torch.stack([weight.scales.view(torch.uint8) for weight in weights])  # [B, N, K/16]
+    blocks = torch.stack([weight.codes for weight in weights]).view(torch.int64)  # [B, N, K/16]
+    rows = ((scales & NAN) * blocks.bitwise_and_(CODE_MAGNITUDES).bool()).amax(-1)  # each row's largest live scale
+    # Zero and subnormal bytes wrap around to join NaN and the negative ones.
+    odd = (scales - SMALLEST_NORMAL).amax(-1).amax(-1) >= NAN - SMALLEST_NORMAL
+    return torch.stack([rows.amax(-1), rows.amin(-1), odd], dim=-1).float()
+
+
+def _examine_nvfp4(values: Values, weight: Packed, first_row: int) -> Values:
+    scales = weight.scales.view(torch.uint8)
+    live = (weight.codes.view(torch.int64) & CODE_MAGNITUDES).bool()
+    nan = (scales & NAN) == NAN
+    zero = ~(live & (scales & NAN).bool()).any(-1)
+    # A quantiser gives a dead block a scale of at most 1, or else one placeholder for all of them.
+    least, most = scales.aminmax(dim=-1)
+    wiped = zero & (least > ONE) & (least != most)
+    # A scale that underflows to zero leaves codes of 0 and 6 only; any other was written for a real scale.
+    unscaled = zero & live.any(-1)
+    wiped[unscaled] |= (unpack(weight.codes[unscaled]) % MAX_CODE).any(-1)
+    subnormal = scales[live & (scales < SMALLEST_NORMAL)].bincount(minlength=SMALLEST_NORMAL)[1:].tolist()
+    return values._replace(
+        non_finite=_spots(nan, first_row),
+        negative_scales=_spots((scales > SIGN) & ~nan, first_row),
+        zero_rows=_spots(zero, first_row),
+        wiped_rows=_spots(wiped, first_row),
+        subnormal_scales=tuple(subnormal) if any(subnormal) else (),
+    )
+
+
+def _summarise(weight: Weight, loaded: Loaded) -> torch.Tensor:
+    least, most = _values(weight, loaded).aminmax(dim=-1)
+    rows = torch.maximum(most, -least).float()  # NaN if the row holds one
+    odd = ~rows.isfinite().all() | _negative_scales(weight, loaded).any()
+    return torch.stack([rows.amax(), rows.amin(), odd])[None]
+
+
+def _examine(values: Values, slab: Slab, loaded: Loaded) -> Values:
+    matrix = _values(slab.weight, loaded)
+    return values._replace(
+        non_finite=_spots(~matrix.isfinite(), slab.first_row),
+        negative_scales=_spots(_negative_scales(slab.weight, loaded), slab.first_row),
+        zero_rows=_spots(~matrix.any(-1), slab.first_row),
+    )
+
+
+def _values(weight: Weight, loaded: Loaded) -> torch.Tensor:
+    stored_in_bf16 = weight.data is not None and weight.data.dtype == "BF16"
+    return dense(weight, loaded, torch.bfloat16 if stored_in_bf16 else torch.float32)
+
+
+def _negative_scales(weight: Weight, loaded: Loaded) -> torch.Tensor:
+    if weight.format is not Format.FP8 or weight.scales is None:
+        return loaded.buffer.new_zeros(1, dtype=torch.bool)
+    return torch.atleast_1d(scale_values(loaded[weight.scales]) < 0)
+
+
+def _spots(mask: torch.Tensor, first_row: int) -> Spots:
+    total = int(mask.count_nonzero())
+    if total == 0:
+        return Spots()
+    rows = mask.reshape(len(mask), -1).any(-1).nonzero()[:LOCATED, 0].tolist()
+    places = [(first_row + row, *rest) for row in rows for rest in mask[row].nonzero()[:LOCATED].tolist()]
+    return Spots(total, tuple(places[:LOCATED]))

@@ -1,0 +1,123 @@
+"""What the comparison with the source says against a checkpoint."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from layerproof.checkpoint.names import role_of
+from layerproof.checkpoint.recipe import Recipe
+from layerproof.checkpoint.weights import Format
+from layerproof.checks.projections.awq_gains import Compared, chain_of
+from layerproof.checks.projections.limits import WORST_BLOCK_DB
+from layerproof.checks.projections.plan import Fit, Item, Plan
+from layerproof.checks.projections.readings import Agreement, Reading
+from layerproof.checks.projections.value_rules import Fault
+from layerproof.report.catalogue import catalogue
+from layerproof.report.findings import Case, Finding, Severity
+from layerproof.report.rules import projections as rules
+
+CALIBRATED = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".output_scale", ".k_bias", ".v_bias")
+UNEXPLAINED = (rules.SOURCE_DEVIATION, rules.PLAIN_TENSOR_DIFFERS, rules.SOURCE_SHAPE_MISMATCH)
+
+
+def deviation(item: Item, reading: Reading, recipe: Recipe, compared: Compared) -> Fault | None:
+    """The one likeliest cause of a matrix's distance from its source, if it is too far."""
+    found, name = reading.agreement, item.weight.name
+    if found is None or item.fit is Fit.ELEMENTS:
+        return None
+    limits = item.limits(recipe)
+    if found.diagnosis:
+        rule, remedy, db = found.diagnosis
+        detail = f"is at {found.sqnr_db:.1f} dB from the source, but decodes to {db:.1f} dB {remedy}"
+        return Fault(catalogue()[rule], Case(name, detail, found.sqnr_db, limits.sqnr_db, -found.sqnr_db))
+    if item.is_plain and item.fit is Fit.NONE:
+        where = "" if item.is_vector else f" in {found.misfits.told('row')}"
+        case = Case(name, f"differs from the source{where}, at {found.sqnr_db:.1f} dB", badness=-found.sqnr_db)
+        return Fault(rules.PLAIN_TENSOR_DIFFERS, case) if found.misfits.total else None
+    if found.rescaled_sqnr_db >= limits.sqnr_db and (fault := _wrong_gain(item, reading, found, recipe, compared)):
+        return fault
+    # In a small matrix a few lost rows pull the whole figure down, and naming the rows says more.
+    few_rows_lost = found.misfits.total <= item.weight.shape[0] / 8 and found.worst_row_db < limits.worst_row_db
+    if not found.sqnr_db >= limits.sqnr_db and not few_rows_lost:
+        detail = f"is at {found.sqnr_db:.1f} dB from the source, where {limits.sqnr_db:g} dB is the least expected"
+        return Fault(rules.SOURCE_DEVIATION, Case(name, detail, found.sqnr_db, limits.sqnr_db, -found.sqnr_db))
+    if not found.worst_row_db >= limits.worst_row_db:
+        zeros = reading.values.zero_rows
+        detail = f"has row {found.worst_row} at {found.worst_row_db:.1f} dB from the source"
+        detail += f", and {zeros.told('zero row')}" if zeros.total else ""
+        return Fault(
+            rules.DAMAGED_ROWS, Case(name, detail, found.worst_row_db, limits.worst_row_db, -found.worst_row_db)
+        )
+    return None
+
+
+def stray_blocks(sound: Sequence[tuple[Item, Agreement]], recipe: Recipe) -> Iterator[Fault]:
+    """Single blocks far from the source, in matrices that are otherwise sound.
+
+    A search for scales that heeds the activations leaves such blocks everywhere on purpose. Damage leaves a few.
+    """
+    judged = [(item, found) for item, found in sound if not item.is_plain and item.limits(recipe).judge_blocks]
+    strays = [(item, found.misfits) for item, found in judged if found.misfits.total]
+    severity: Severity = "warning" if len(strays) > max(4, len(judged) / 2) else "error"
+    for item, misfits in strays:
+        detail = f"has blocks under {WORST_BLOCK_DB} dB from the source in {misfits.told('row')}"
+        yield Fault(rules.DAMAGED_ROWS, Case(item.weight.name, detail, misfits.total, 0, misfits.total), severity)
+
+
+def misshapen(plan: Plan) -> Iterator[Fault]:
+    for name, (ours, theirs) in (plan.matching.misshapen if plan.matching else {}).items():
+        rule = rules.WEIGHT_TRANSPOSED if ours == theirs[::-1] else rules.SOURCE_SHAPE_MISMATCH
+        yield Fault(rule, Case(name, f"is {list(ours)} where the source's is {list(theirs)}"))
+
+
+def unpaired(plan: Plan) -> Iterator[Fault]:
+    """Tensors that only one of the two has. Scales for the KV cache are new by nature."""
+    assert plan.matching is not None
+    unmatched = [name for name in plan.matching.unmatched if not name.endswith(CALIBRATED)]
+    for name in unmatched:
+        yield Fault(rules.UNMATCHED_TENSORS, Case(name, "has no readable counterpart in the source"))
+    config = plan.checkpoint.text_config
+    layers = config.get("num_hidden_layers")
+    # Where some of ours found no pair either, the exporter has more likely renamed than lost them.
+    renamed = {role_of(name)[:2] for name in unmatched}
+    for weight in plan.matching.missing:
+        role = role_of(weight.name)
+        if role.leaf == "lm_head" and config.get("tie_word_embeddings", True):
+            continue
+        in_decoder = role.stack == "layers" and not (isinstance(layers, int) and (role.layer or 0) >= layers)
+        learnt = weight.data is not None and weight.data.name.endswith((".weight", "_proj", "_proj.bias"))
+        needed = learnt and (in_decoder or role.part in ("embed_tokens", "norm", "lm_head")) and role[:2] not in renamed
+        case = Case(weight.name, "is in the source but not in the checkpoint")
+        yield Fault(rules.MISSING_FROM_CHECKPOINT, case, "error" if needed else "warning")
+
+
+def wrong_source(plan: Plan, compared: Compared, faults: Sequence[Fault]) -> Finding | None:
+    """A quantiser copies the embeddings. If they differ, and most other things too, it did not read this source."""
+    assert plan.source is not None and plan.matching is not None
+    differing = {fault.case.tensor for fault in faults if fault.rule in UNEXPLAINED}
+    weights = [item.weight for item, _ in compared.values()]
+    names = [weight.name for weight in weights] + list(plan.matching.misshapen)
+    if not names:
+        detail = "the two have no tensor in common"
+    else:
+        plain = [weight.name for weight in weights if weight.format is Format.PLAIN]
+        embeddings = [name for name in names if role_of(name).layer is None and role_of(name).leaf.startswith("embed")]
+        most_differ = any(len(differing.intersection(kind)) > max(2, len(kind) / 2) for kind in (names, plain))
+        if not most_differ or not differing.issuperset(embeddings or plain):
+            return None
+        detail = f"{len(differing):,} of the {len(names):,} tensors that they share differ, unquantised ones among them"
+    return rules.WRONG_SOURCE.at(f"{plan.source.id} is not the source of this checkpoint: {detail}.")
+
+
+def _wrong_gain(item: Item, reading: Reading, found: Agreement, recipe: Recipe, compared: Compared) -> Fault | None:
+    chain = chain_of(item, compared)
+    low, high = item.limits(recipe).gain_range(math.prod(item.weight.shape))
+    if chain is None or low ** max(1, len(chain.others)) <= chain.gain <= high:
+        return None
+    gain, db, scale = chain.gain, found.rescaled_sqnr_db, reading.global_scale
+    together = f", together with {' and '.join(chain.others)}," if chain.others else ""
+    if scale and abs(math.log(abs(scale))) > 1 and low < gain / scale / scale < high:
+        rule, detail = rules.GLOBAL_SCALE_INVERTED, f"decodes to {db:.1f} dB with its global scale inverted"
+    else:
+        rule, detail = rules.GLOBAL_SCALE_OFF, f"is{together} {gain:.4g} times the source; without that, {db:.1f} dB"
+    badness = max(abs(gain), 1 / abs(gain)) if gain else math.inf
+    return Fault(rule, Case(item.weight.name, detail, gain, high if gain > 1 else low, badness))

@@ -1,0 +1,77 @@
+"""What a matrix's own values say against it."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from layerproof.checkpoint.weights import Format
+from layerproof.checks.projections.limits import ABSURD_IN_MATRIX, ABSURD_IN_VECTOR
+from layerproof.checks.projections.plan import Item
+from layerproof.checks.projections.readings import Reading
+from layerproof.nvfp4.format import BLOCK, MAX_SCALE, MIN_NORMAL_SCALE, MIN_SCALE
+from layerproof.report.findings import Case, Rule, Severity
+from layerproof.report.rules import projections as rules
+
+# A few flushed blocks are 28,672 times under the largest and do no harm. This share of a weight is another matter.
+RUINOUS_FLUSH = 0.25
+# Rows for padding and for unused tokens are zero in healthy vocabularies.
+VOCABULARIES = ("embed", "lm_head", "wte", "wpe")
+
+
+class Fault(NamedTuple):
+    rule: Rule
+    case: Case
+    severity: Severity | None = None  # the rule's own, unless given
+
+
+def unsound_values(item: Item, reading: Reading) -> Iterator[Fault]:
+    name, values, nvfp4 = item.weight.name, reading.values, item.weight.format is Format.NVFP4
+    if (bad := values.non_finite).total:
+        rule = rules.NAN_BLOCK_SCALE if nvfp4 else rules.NON_FINITE_VALUES
+        noun = "NaN block scale" if nvfp4 else "non-finite value"
+        yield Fault(rule, Case(name, f"has {bad.told(noun)}", bad.total, 0, bad.total))
+    if (bad := values.negative_scales).total:
+        yield Fault(
+            rules.NEGATIVE_BLOCK_SCALE, Case(name, f"has {bad.told('negative scale')}", bad.total, 0, bad.total)
+        )
+    # NVFP4's magnitude is its global scale's, which the structure stage judges.
+    limit = ABSURD_IN_VECTOR if item.is_vector else ABSURD_IN_MATRIX
+    if not nvfp4 and not values.non_finite.total and values.amax > limit:
+        yield Fault(rules.ABSURD_MAGNITUDE, Case(name, f"reaches {values.amax:.3g}", values.amax, limit, values.amax))
+
+
+def zeros(item: Item, reading: Reading, *, peers_are_live: bool) -> Iterator[Fault]:
+    """`peers_are_live`: most tensors of its kind are not zero, so zero is not just how this family starts them."""
+    name, values, found = item.weight.name, reading.values, reading.agreement
+    if not values.zero_rows.total or not item.is_learnt_weight:
+        return
+    if values.zero_rows.total == item.weight.shape[0]:
+        lost = found is not None and found.sqnr_db < math.inf
+        if lost:
+            yield Fault(rules.ZEROED_TENSOR, Case(name, "is all zeros, and the source's is not"))
+        elif item.role.expert is not None:
+            yield Fault(rules.DEAD_EXPERT, Case(name, "is all zeros" + ", as in the source" * bool(found)))
+        elif found is None and (peers_are_live or not item.is_plain):
+            yield Fault(rules.ZEROED_TENSOR, Case(name, "is all zeros"))
+    elif found is None:  # else the comparison says whether the rows were lost
+        if wiped := values.wiped_rows.total:
+            detail = f"has {values.wiped_rows.told('zero row')} whose codes and scales contradict each other"
+            yield Fault(rules.ZEROED_ROWS, Case(name, detail, wiped, 0, wiped), "error")
+        elif not any(word in item.role.part for word in VOCABULARIES):
+            count = values.zero_rows.total
+            yield Fault(rules.ZEROED_ROWS, Case(name, f"has {values.zero_rows.told('zero row')}", count, 0, count))
+
+
+def marlin_flush(item: Item, reading: Reading, *, fp16: bool) -> Iterator[Fault]:
+    """Outside FP16, Marlin first lifts a weight's scales by a power of two towards 448."""
+    values = reading.values
+    if not values.subnormal_scales or not values.is_sound:
+        return
+    lift = 1 if fp16 else 2 ** math.floor(math.log2(MAX_SCALE / values.largest_scale))
+    counts = enumerate(values.subnormal_scales, start=1)
+    flushed = sum(count for steps, count in counts if steps * MIN_SCALE * lift < MIN_NORMAL_SCALE)
+    if flushed:
+        share = flushed / (math.prod(item.weight.shape) / BLOCK)
+        detail = f"loses {flushed:,} of its blocks ({share:.2%}) on Marlin, which sets scales under 2^-6 to zero"
+        severity: Severity = "error" if share > RUINOUS_FLUSH else "warning"
+        yield Fault(rules.MARLIN_FLUSHED_SCALES, Case(item.weight.name, detail, share, RUINOUS_FLUSH, share), severity)

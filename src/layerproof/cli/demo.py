@@ -1,0 +1,40 @@
+"""`layerproof demo`: the whole flow on a small real model."""
+
+from pathlib import Path
+
+from layerproof.cli.flags import RunFlags
+from layerproof.cli.validate import run_validation
+from layerproof.errors import CannotRunError
+from layerproof.home import area
+from layerproof.settings import Settings
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def demo(*, flags: RunFlags | None = None) -> int:
+    """Download SmolLM2-135M-Instruct, write an NVFP4 copy of it, and validate the copy against the original."""
+    from layerproof.checks.preflight import preflight
+    from layerproof.cli.output import progress_bars
+
+    settings = (flags or RunFlags()).settings()
+    preflight(settings)
+    with progress_bars():
+        copy, source = _quantised_copy()
+    return run_validation(str(copy), settings.model_copy(update={"source": source, "revision": None}))
+
+
+def _quantised_copy() -> tuple[Path, str]:
+    """The copy's folder, and the revision that it was made from."""
+    from filelock import FileLock
+
+    from layerproof.checkpoint.export import write_nvfp4_copy
+    from layerproof.checks.fetch import fetch, resolve
+
+    outcome, subject = fetch(resolve(MODEL, Settings()), Settings())
+    if outcome.findings:
+        raise CannotRunError(f"The download of {MODEL} is damaged: {outcome.findings[0].message}")
+    original = subject.checkpoint
+    folder = area("models") / "SmolLM2-135M-Instruct-NVFP4"
+    with FileLock(f"{folder}.lock"):
+        write_nvfp4_copy(original, folder)
+    return folder, f"{MODEL}@{original.revision}"
