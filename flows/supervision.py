@@ -16,7 +16,7 @@ from layerproof.checks.preflight import preflight
 from layerproof.checks.stage import reason_for
 from layerproof.device.lease import release_devices
 from layerproof.errors import CannotRunError, LayerproofError, UsageError
-from layerproof.flows.trust import on_this_worker
+from layerproof.flows.trust import on_this_worker, worker_settings
 from layerproof.report.headline import headline
 from layerproof.settings import Settings
 from layerproof.settings.loading import parse
@@ -71,11 +71,13 @@ def _run_name() -> str:
 def _run(graph: Callable[..., Ending], parameters: dict[str, Any]) -> State[Any]:
     block = None
     try:
+        deployed = deployment.id is not None
+        if deployed:
+            block = load_block(worker_settings())  # first, so that refused parameters are heard of too
         settings = parse(Settings, parameters["settings"], origin="the run's parameters")
-        if deployment.id is not None:
+        if deployed:
             settings = on_this_worker(settings)
-        if settings.flow.notify is not None:
-            block = load_block(settings.flow.notify)
+        block = load_block(settings)
         if "model" in inspect.signature(graph).parameters and not isinstance(parameters.get("model"), str):
             raise UsageError("The run's parameters give no model. Set `model` to org/name or to a folder.")
         preflight(settings)

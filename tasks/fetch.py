@@ -4,7 +4,8 @@ from prefect import get_client
 from prefect.runtime import flow_run
 
 from layerproof.checks import fetch as check
-from layerproof.report.record import Outcome
+from layerproof.report.headline import model_name
+from layerproof.report.record import ModelIdentity, Outcome
 from layerproof.settings import Settings
 from layerproof.stages import Stage
 from layerproof.tasks.stage import Step, attempt, stage_task
@@ -14,12 +15,9 @@ from layerproof.tasks.stage import Step, attempt, stage_task
 def fetch(settings: Settings, model: str) -> Step[check.Subject]:
     def pin_and_fetch() -> tuple[Outcome, check.Subject]:
         request = check.resolve(model, settings)
-        _name_the_run(request.model.id, request.model.revision)
+        with get_client(sync_client=True) as client:
+            name = model_name(ModelIdentity(id=request.model.id, revision=request.model.revision))
+            client.set_flow_run_name(flow_run.id, name)
         return check.fetch(request, settings)
 
     return attempt(Stage.FETCH, settings, pin_and_fetch)
-
-
-def _name_the_run(model: str, commit: str) -> None:
-    with get_client(sync_client=True) as client:
-        client.set_flow_run_name(flow_run.id, f"{model}@{commit[:7]}" if commit else model)

@@ -7,7 +7,7 @@ from typing import Any
 
 from prefect import Task
 from prefect.client.schemas.objects import RunInput, TaskRunResult
-from prefect.states import State
+from prefect.states import Completed, Failed, State
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 from prefect.utilities.engine import link_state_to_task_run_result
 
@@ -29,24 +29,26 @@ class Layer:
 
 
 class Measured:
-    """What came of one layer's task."""
+    """A layer's result, in a plain class too."""
 
-    def __init__(self, label: str, result: LayerResult | None = None, failure: str | None = None) -> None:
-        self.label = label
+    def __init__(self, result: LayerResult) -> None:
         self.result = result
-        self.failure = failure
 
 
-def _measure(layer: Layer, settings: Settings) -> Measured:
+def _measure(layer: Layer, settings: Settings) -> State[Any]:
+    """Completed says that the layer was measured. Whether it is sound is judged across all layers."""
     with holding_device(settings):
-        return Measured(layer.job.label, measure_layer(layer.job, settings))
+        result = measure_layer(layer.job, settings)
+    if result.unfinished is not None:
+        return Failed(data=Measured(result), name="Incomplete", message=result.unfinished)
+    return Completed(data=Measured(result), name="Cached" if result.reused else "Completed")
 
 
 def measure_all(settings: Settings, jobs: Sequence[LayerJob], planned: State[Any]) -> list[Measured]:
     """Waits for every layer, however the others end."""
     assert planned.state_details.task_run_id is not None
     edge: dict[str, set[RunInput]] = {"layer": {TaskRunResult(id=planned.state_details.task_run_id)}}
-    layer_task: Task[..., Measured] = with_retries(uncached_task(_measure, "layer"), settings)
+    layer_task: Task[..., Any] = with_retries(uncached_task(_measure, "layer"), settings)
     layer_task = layer_task.with_options(task_run_name="{layer.job.label}")
     runner = _local_runner(settings) if settings.flow.ray_address is None else ray_runner(settings)
     measured = []
@@ -64,8 +66,8 @@ def measure_all(settings: Settings, jobs: Sequence[LayerJob], planned: State[Any
 def _collect(job: LayerJob, state: State[Any]) -> Measured:
     returned = state.result(raise_on_failure=False) if state.is_final() else None
     if not isinstance(returned, Measured):
-        failure = reason_for(returned) if isinstance(returned, Exception) else state.message or "its task never ended"
-        returned = Measured(job.label, failure=failure)
+        failure = reason_for(returned) if isinstance(returned, Exception) else state.message or state.name
+        returned = Measured(LayerResult(module=job.module, unfinished=f"its task died ({failure})"))
     link_state_to_task_run_result(state, returned)  # draws the edge to the task that takes it
     return returned
 

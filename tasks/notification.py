@@ -8,12 +8,16 @@ from prefect.blocks.core import Block
 from prefect.runtime import flow_run
 
 from layerproof.errors import UsageError
+from layerproof.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
-def load_block(slug: str) -> NotificationBlock:
+def load_block(settings: Settings) -> NotificationBlock | None:
     """Loaded before the work, so that a wrong name is not first met on the night that it is needed."""
+    slug = settings.flow.notify
+    if slug is None:
+        return None
     try:
         block = Block.load(slug)
     except (ValueError, KeyError):

@@ -10,7 +10,6 @@ from uuid import UUID
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
 from layerproof import progress
-from layerproof.report.markdown import escape
 from layerproof.settings.fields import GB
 
 log = logging.getLogger(__name__)
@@ -65,5 +64,5 @@ class _Artifact:
 
 def _in_words(update: progress.Update) -> str:
     if update.unit == "bytes":
-        return f"{escape(update.label)}: {update.done / GB:,.1f} of {update.total / GB:,.1f} GB"
-    return f"{escape(update.label)}: {update.done:,} of {update.total:,}"
+        return f"{update.label}: {update.done / GB:,.1f} of {update.total / GB:,.1f} GB"
+    return f"{update.label}: {update.done:,} of {update.total:,}"

@@ -55,10 +55,7 @@ def _judge(settings: Settings, sharded: Step[Sharded], layers: Layers, measured:
     def judge_all() -> tuple[Outcome, None]:
         if layers.plan is None or layers.failure is not None:
             return Outcome(unfinished=layers.failure), None
-        outcome = judge(layers.plan, [layer.result for layer in measured if layer.result is not None], settings)
-        if lost := [layer for layer in measured if layer.result is None]:
-            outcome.unfinished = f"{len(lost)} of {len(measured)} tasks died, first {lost[0].label}: {lost[0].failure}"
-        return outcome, None
+        return judge(layers.plan, [layer.result for layer in measured], settings), None
 
     step = attempt(Stage.PROJECTIONS, settings, judge_all)
     step.result.summary.seconds = round(time.monotonic() - layers.started, 3)

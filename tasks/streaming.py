@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from layerproof.checks.fetch import Subject
+from layerproof.checks.generation import check_generation
+from layerproof.checks.generation import refusal as reason_to_refuse
+from layerproof.checks.quality import check_quality
 from layerproof.checks.stage import reason_for, skipped
+from layerproof.errors import UsageError
 from layerproof.settings import Settings
 from layerproof.stages import Stage
 from layerproof.tasks.shard import Sharded
 from layerproof.tasks.stage import Step, attempt, stage_task, uncached_task, unfinished, without_input
 
 log = logging.getLogger(__name__)
-
-# The checks are imported where they are used, so that a run that streams nothing does not wait for transformers.
 
 
 def streaming_refusal(settings: Settings, structured: Step[Subject]) -> str | None:
@@ -27,9 +29,9 @@ def streaming_refusal(settings: Settings, structured: Step[Subject]) -> str | No
 def _ask(settings: Settings, structured: Step[Subject]) -> str | None:
     assert structured.product is not None
     try:
-        from layerproof.checks.generation import refusal
-
-        reason = refusal(structured.product.checkpoint, settings)
+        reason = reason_to_refuse(structured.product.checkpoint, settings)
+    except UsageError:
+        raise
     except Exception as error:
         reason = reason_for(error)
     if reason is not None:
@@ -43,8 +45,6 @@ def generation(
 ) -> Step[None]:
     if held := _held_back(Stage.GENERATION, settings, sharded, refusal, after):
         return held
-    from layerproof.checks.generation import check_generation
-
     model = sharded.product
     assert model is not None
     return attempt(Stage.GENERATION, settings, lambda: (check_generation(model.original, model.shards, settings), None))
@@ -56,8 +56,6 @@ def quality(settings: Settings, sharded: Step[Sharded], refusal: str | None, aft
         return Step(skipped(Stage.QUALITY, "there is no model to compare with (give --source)"))
     if held := _held_back(Stage.QUALITY, settings, sharded, refusal, after):
         return held
-    from layerproof.checks.quality import check_quality
-
     model = sharded.product
     assert model is not None and model.source is not None
     source = model.source

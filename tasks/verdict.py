@@ -18,7 +18,6 @@ from layerproof.checks.environment import describe_environment
 from layerproof.checks.fetch import Subject
 from layerproof.checks.stage import reason_for
 from layerproof.report.assembly import assemble
-from layerproof.report.findings import NotChecked
 from layerproof.report.headline import headline
 from layerproof.report.history import keep
 from layerproof.report.markdown import pages
@@ -48,10 +47,11 @@ def verdict(settings: Settings, steps: Sequence[Step[Any]], model: str | None = 
 
 
 def _conclude(settings: Settings, steps: Sequence[Step[Any]], model: str | None) -> Ending:
-    ending = _kept(_report(settings, steps, model), settings.out)
+    report = _report(settings, steps, model)
+    ending = Ending(report, keep(report, settings.out))
     try:
         # The UI lists the newest artifact first.
-        for page in reversed(pages(ending.report)):
+        for page in reversed(pages(report)):
             create_markdown_artifact(page.markdown, key=page.key, description=page.description)
     except Exception as error:
         log.warning("The report is missing from the Prefect UI: %s", reason_for(error))
@@ -75,17 +75,6 @@ def _report(settings: Settings, steps: Sequence[Step[Any]], model: str | None) -
         settings=settings.model_dump(mode="json"),
         seconds=(datetime.now(UTC) - context.start_time).total_seconds(),
     )
-
-
-def _kept(report: Report, out: Path | None) -> Ending:
-    """A full disk must not cost the findings, nor leave a pass that has no files to show for it."""
-    try:
-        return Ending(report, keep(report, out))
-    except Exception as error:
-        report.not_checked.append(NotChecked(what="the report's files were not written", why=reason_for(error)))
-        if report.verdict == "pass":
-            report.verdict = "incomplete"
-        return Ending(report, None)
 
 
 def _announce(ending: Ending) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
+from urllib.request import getproxies
 from uuid import UUID
 
 from layerproof import progress
@@ -34,7 +35,7 @@ def connected(preload: str) -> Iterator[bool]:
         return
 
     os.environ.setdefault("PREFECT_HOME", server_environment()["PREFECT_HOME"])  # or importing it makes ~/.prefect
-    _bypass_proxy()
+    os.environ["no_proxy"] = ",".join(filter(None, [LOOPBACK, getproxies().get("no")]))
     with embedded_server() as server:
         with progress.track("starting Prefect", 1) as advance:
             import_module(preload)
@@ -93,13 +94,6 @@ def _require_answer() -> None:
             f"No Prefect server answers at {get_current_settings().api.url} ({cause}). "
             "Start it, or unset PREFECT_API_URL to use an embedded one."
         ) from error
-
-
-def _bypass_proxy() -> None:
-    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or LOOPBACK
-    if direct != "*" and LOOPBACK not in direct.split(","):
-        direct += f",{LOOPBACK}"
-    os.environ["no_proxy"] = os.environ["NO_PROXY"] = direct
 
 
 def _quieten_prefect() -> None:

@@ -65,9 +65,9 @@ def embedded_server() -> Iterator[EmbeddedServer]:
         try:
             yield EmbeddedServer(api_url, output)
         finally:
-            process.terminate()  # a migration under way is finished first
-            try:
-                process.communicate(timeout=STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+            with process:
+                process.terminate()  # it first stores what it has been sent, or finishes a migration
+                try:
+                    process.wait(STOP_SECONDS)
+                except subprocess.TimeoutExpired:
+                    process.kill()
