@@ -1,0 +1,103 @@
+"""The scan, without a source. tests/selftest plants every kind of fault; these are its edges."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import HEALTHY
+
+DOWN = "model.layers.1.mlp.down_proj"
+EXPERT = "model.layers.1.mlp.experts.3.down_proj"
+
+
+def verdicts(outcome):
+    return {(finding.rule, finding.severity, *finding.tensors) for finding in outcome.findings}
+
+
+def scale_bytes(tensors, name=DOWN):
+    return tensors[f"{name}.weight_scale"].view(torch.uint8)
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_checkpoints_draw_no_finding(run, name, device):
+    outcome = run(name, device=device)
+    assert (outcome.findings, outcome.unfinished) == ([], None)
+    assert outcome.metrics["through_kernel"] == outcome.metrics["nvfp4_projections"]
+
+
+@pytest.mark.parametrize(
+    ("byte", "rule"), [(0x7F, "nan-block-scale"), (0xFF, "nan-block-scale"), (0xC0, "negative-block-scale")]
+)
+def test_one_bad_scale_byte_is_located_and_not_blamed_on_the_kernel(run, edited, device, byte, rule):
+    outcome = run(edited("llama-ct", lambda t: scale_bytes(t)[127, 15].fill_(byte)), "llama-bf16", device=device)
+
+    [finding] = [finding for finding in outcome.findings if finding.rule != "damaged-rows"]
+    assert (finding.rule, finding.tensors) == (rule, [DOWN])
+    assert "[127, 15]" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("codes", "scale", "severity"),
+    [(0, None, "error"), (None, 0, "error"), (0, 0x38, "warning"), (0, 0, "warning"), (0xF7, 0, "warning")],
+    ids=["codes wiped", "scales wiped", "dead as ModelOpt writes it", "dead with zero scales", "scales underflowed"],
+)
+def test_a_zero_row_is_an_error_only_if_no_quantiser_writes_it_so(run, edited, device, codes, scale, severity):
+    def change(tensors):
+        for row, value in ((tensors[f"{DOWN}.weight"][5], codes), (scale_bytes(tensors)[5], scale)):
+            if value is not None:
+                row.fill_(value)
+
+    assert verdicts(run(edited("llama-modelopt", change), device=device)) == {("zeroed-rows", severity, DOWN)}
+
+
+def test_a_zero_expert_warns_until_the_source_shows_that_it_lived(run, edited):
+    dead = edited("qwen3-moe-modelopt", lambda t: t[f"{EXPERT}.weight"].zero_())
+    dead_source = edited("qwen3-moe-bf16", lambda t: t[f"{EXPERT}.weight"].fill_(1e-30))
+
+    assert verdicts(run(dead)) == verdicts(run(dead, dead_source)) == {("dead-expert", "warning", EXPERT)}
+    assert verdicts(run(dead, "qwen3-moe-bf16")) == {("zeroed-tensor", "error", EXPERT)}
+
+
+def test_a_zero_norm_is_an_error_unless_the_family_starts_them_all_there(run, edited):
+    def zero_norms(tensors):
+        for name, tensor in tensors.items():
+            if "norm" in name:
+                tensor.zero_()
+
+    one = edited("llama-bf16", lambda t: t["model.norm.weight"].zero_())
+    assert verdicts(run(one)) == {("zeroed-tensor", "error", "model.norm")}
+    assert verdicts(run(edited("llama-bf16", zero_norms))) == set()
+
+
+@pytest.mark.parametrize(
+    ("value", "rule"),
+    [(torch.nan, "non-finite-values"), (-torch.inf, "non-finite-values"), (-1e30, "absurd-magnitude")],
+)
+def test_one_bad_plain_value(run, edited, device, value, rule):
+    model = edited("llama-bf16", lambda t: t[f"{DOWN}.weight"][100, 200].fill_(value))
+    assert verdicts(run(model, device=device)) == {(rule, "error", DOWN)}
+
+
+@pytest.mark.parametrize(("value", "rule"), [(torch.nan, "non-finite-values"), (-1e-3, "negative-block-scale")])
+def test_one_bad_fp8_scale(run, edited, device, value, rule):
+    name = "model.layers.0.self_attn.o_proj"
+    model = edited("llama-ct-mixed", lambda t: t[f"{name}.weight_scale"][3].fill_(value))
+    assert verdicts(run(model, device=device)) == {(rule, "error", name)}
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "config", "severity"),
+    [
+        (1, {}, {}, "warning"),
+        (100, {}, {}, "error"),
+        (100, {"targets": ["vllm:b200"]}, {}, None),
+        (128, {}, {}, None),  # all are lifted together
+        (128, {}, {"dtype": "float16"}, "error"),
+    ],
+)
+def test_marlin_flushes_subnormal_scales(run, edited, rows, settings, config, severity):
+    model = edited("llama-modelopt", lambda t: scale_bytes(t)[:rows].fill_(3), **config)
+    assert verdicts(run(model, **settings)) == ({("marlin-flushed-scales", severity, DOWN)} if severity else set())
+
+
+def test_a_weight_that_cannot_be_decoded_leaves_the_stage_unfinished(run, edited):
+    assert DOWN in run(edited("llama-ct", lambda t: t.pop(f"{DOWN}.weight_scale"))).unfinished

@@ -1,0 +1,54 @@
+"""Two made-up GPUs. Leasing one starts no process, so none is needed."""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from layerproof.device import lease as leasing
+from layerproof.device.inventory import Device, devices
+from layerproof.errors import UsageError
+
+
+@pytest.fixture
+def gpus(monkeypatch, tmp_path):
+    gpus = tuple(Device(f"cuda:{index}", "card", uuid=uuid.uuid4().hex) for index in range(2))
+    monkeypatch.setattr(leasing, "devices", lambda choice: gpus)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    yield gpus
+    leasing.release_devices()
+
+
+def leased():
+    with leasing.lease("cuda") as worker:
+        return worker.device
+
+
+def test_tasks_at_once_get_a_gpu_each(gpus):
+    with leasing.lease("cuda") as first:
+        assert {first.device, leased()} == set(gpus)
+
+
+def test_a_gpu_that_another_run_holds_is_passed_over_or_waited_for(gpus):
+    other_run = [leasing.gpu_lock(gpu) for gpu in gpus]
+    with other_run[0], ThreadPoolExecutor(1) as thread:
+        with other_run[1]:
+            waiting = thread.submit(leased)
+            with pytest.raises(TimeoutError):
+                waiting.result(timeout=0.5)
+        assert waiting.result(timeout=60) == gpus[1]
+
+
+def test_a_gpu_is_held_between_tasks_until_the_run_ends(gpus):
+    lock = leasing.gpu_lock(leased())
+    with pytest.raises(TimeoutError):
+        lock.acquire(blocking=False)
+    leasing.release_devices()
+    with lock.acquire(blocking=False):
+        assert lock.is_locked
+
+
+def test_a_gpu_that_is_not_there_is_misuse():
+    with pytest.raises(UsageError, match="cuda"):
+        devices(f"cuda:{torch.cuda.device_count()}")
