@@ -1,0 +1,55 @@
+"""`layerproof explain`: what a rule means and how to mend what it finds."""
+
+import textwrap
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.text import Text
+
+from layerproof.errors import UsageError, suggest
+from layerproof.report.catalogue import catalogue
+from layerproof.report.findings import Rule
+from layerproof.report.rulebook import rules_markdown
+
+
+def explain(
+    rule: Annotated[str | None, Parameter(help="A rule's name, as a finding gives it.")] = None,
+    *,
+    markdown: Annotated[bool, Parameter(help="Print every rule in full, as Markdown.")] = False,
+) -> int:
+    """Say what a rule means and how to mend what it finds, or list the rules."""
+    from layerproof.cli.output import print_lines, text_width
+
+    if markdown and rule is not None:
+        raise UsageError("--markdown prints every rule. Leave out either it or the rule's name.")
+    if markdown:
+        lines = [Text(line) for line in rules_markdown().splitlines()]
+    elif rule is None:
+        lines = [line for _, each in sorted(catalogue().items()) for line in _brief(each, text_width())]
+    else:
+        lines = _in_full(_find(rule), text_width())
+    print_lines(lines)
+    return 0
+
+
+def _find(typed: str) -> Rule:
+    name = typed.strip().lower().replace("_", "-")
+    if name not in catalogue():
+        raise UsageError(f"There is no rule '{typed}'. {suggest(name, catalogue())}")
+    return catalogue()[name]
+
+
+def _brief(rule: Rule, width: int) -> list[Text]:
+    return [Text.assemble((rule.name, "bold"), f"  {rule.severity}  ({rule.blame})"), _paragraph(rule.summary, width)]
+
+
+def _in_full(rule: Rule, width: int) -> list[Text]:
+    lines = _brief(rule, width)
+    regrade = f"Put `rules: {{{rule.name}: ignore}}` in your config; or error, warning or info in place of ignore."
+    for heading, text in (("Why it matters", rule.why), ("How to mend it", rule.hint), ("To overrule it", regrade)):
+        lines += [Text(), Text(heading, "bold"), _paragraph(text, width)]
+    return lines
+
+
+def _paragraph(text: str, width: int) -> Text:
+    return Text(textwrap.fill(text, width, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False))
