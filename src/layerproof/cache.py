@@ -41,6 +41,10 @@ def cache_key(*parts: object) -> str:
     return hashlib.sha256(to_json([code_version(), library_versions(), *parts])).hexdigest()
 
 
+def forget(key: str) -> None:
+    (area("results") / f"{key}.json").unlink(missing_ok=True)
+
+
 def cached(
     key: str, kind: type[Result], compute: Callable[[], Result], *, keep: Callable[[Result], bool] = lambda _: True
 ) -> tuple[Result, bool]:

@@ -1,17 +1,21 @@
-"""Compiled FlexAttention, with its block mask made by a compiled `create_block_mask`."""
+"""Compiled FlexAttention, and the making of its block mask."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from layerproof.backends.refs import built_in, load_code, loading
+from layerproof.backends.refs import built_in, loading
 from layerproof.errors import CannotRunError
 from layerproof.report.details import KernelIdentity
 
+if TYPE_CHECKING:  # importing it loads Dynamo, which takes seconds
+    from torch.nn.attention.flex_attention import BlockMask
+
 NAME = "flex-attention"
+TILE = 128  # the side of a block in torch's block masks
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,14 @@ class Spans:
     start: torch.Tensor
     stop: torch.Tensor
 
+    def mask_mod(self) -> Callable[..., torch.Tensor]:
+        shared, start, stop = self.shared, self.start, self.stop
+
+        def visible(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+            return (key < shared[batch, query]) | ((key >= start[batch, query]) & (key < stop[batch, query]))
+
+        return visible
+
 
 @dataclass(frozen=True)
 class FlexKernel:
@@ -37,46 +49,59 @@ def load_flex_kernel(ref: str, device: torch.device) -> FlexKernel:
     with loading("flex", ref):
         if device.type == "cpu":
             _require_cpu_toolchain()
-        if ref == NAME:
-            return FlexKernel(built_in(NAME), attend)
-        code = load_code(ref, [NAME])
-        return FlexKernel(code.identity, code.namespace)
+    return FlexKernel(built_in(ref), attend)
 
 
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: Spans) -> torch.Tensor:
-    return attend_with(*compiled(), q, k, v, spans)
+    return attend_with(block_mask(spans), q, k, v)
 
 
-def attend_with(
-    make_mask: Callable[..., Any],
-    flex: Callable[..., torch.Tensor],
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    spans: Spans,
-) -> torch.Tensor:
-    from torch._dynamo.exc import BackendCompilerFailed
+def attend_with(mask: "BlockMask", q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    output: torch.Tensor = _compiled("flex_attention")(q, k, v, block_mask=mask, enable_gqa=True)
+    return output
 
-    shared, start, stop = spans.shared, spans.start, spans.stop
 
-    def visible(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return (key < shared[batch, query]) | ((key >= start[batch, query]) & (key < stop[batch, query]))
+def block_mask(spans: Spans) -> "BlockMask":
+    """Uncompiled, `create_block_mask` takes 10 bytes for each pair of tokens.
 
-    batch, length = stop.shape
-    try:
-        mask = make_mask(visible, batch, None, length, length, device=q.device)
-        return flex(q, k, v, block_mask=mask, enable_gqa=True)
-    except BackendCompilerFailed as error:
-        cause = " ".join(str(error.inner_exception).split())[:300]
-        raise CannotRunError(f"torch.compile cannot build FlexAttention here: {cause}") from error
+    On a CPU compiling it takes 20 s, so there it is given one strip of queries at a time instead.
+    """
+    from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
+    (batch, length), device = spans.stop.shape, spans.stop.device
+    if device.type == "cuda":
+        mask: BlockMask = _compiled("create_block_mask")(spans.mask_mod(), batch, None, length, length, device)
+        return mask
+    strips = [
+        create_block_mask(Spans(*rows).mask_mod(), batch, None, rows[0].shape[1], length, device)
+        for rows in zip(*(part.split(TILE, dim=1) for part in (spans.shared, spans.start, spans.stop)), strict=True)
+    ]
+    tables = {
+        name: torch.cat([getattr(strip, name) for strip in strips], dim=2)
+        for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+    }
+    return BlockMask.from_kv_blocks(**tables, mask_mod=spans.mask_mod(), seq_lengths=(length, length))
 
 
 @functools.cache
-def compiled() -> tuple[Callable[..., Any], Callable[..., torch.Tensor]]:
-    """`create_block_mask` and `flex_attention`, for any length: Dynamo gives up after 8 compilations."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+def _compiled(name: str) -> Callable[..., Any]:
+    """For any length, since Dynamo gives up after 8 compilations."""
+    from torch._dynamo.exc import BackendCompilerFailed
+    from torch.nn.attention import flex_attention
 
-    return torch.compile(create_block_mask, dynamic=True), torch.compile(flex_attention, dynamic=True)
+    # Precompiling C++ headers costs more than it saves on a single kernel.
+    function = torch.compile(
+        getattr(flex_attention, name), dynamic=True, options={"cpp_cache_precompile_headers": False}
+    )
+
+    def run(*args: Any, **options: Any) -> Any:
+        try:
+            return function(*args, **options)
+        except BackendCompilerFailed as error:
+            cause = " ".join(str(error.inner_exception).split())[:300]
+            raise CannotRunError(f"torch.compile cannot build {name} here: {cause}") from error
+
+    return run
 
 
 def _require_cpu_toolchain() -> None:

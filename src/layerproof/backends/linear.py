@@ -50,11 +50,10 @@ def load_linear_kernel(ref: str, device: torch.device) -> LinearKernel:
     with loading("linear", ref):
         code = _built_in(ref.lower()) if ref.lower() in BUILT_IN else load_code(ref, BUILT_IN)
         code.require("SCHEME", "prepare")
-        module = code.namespace
+        module = code.module
         if module.SCHEME not in get_args(Scheme):
             raise CannotRunError(f"its SCHEME is {module.SCHEME!r}, not 'W4A16' or 'W4A4'")
-        if hasattr(module, "unavailable") and (reason := module.unavailable(device)):
-            raise CannotRunError(reason)
+        code.require_support(device)
         return LinearKernel(code.identity, module.SCHEME, bool(getattr(module, "REPEATABLE", True)), module)
 
 

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+
+import torch
 
 from layerproof import __version__
 from layerproof.backends.digest import digest_of, root_of
@@ -18,17 +19,21 @@ from layerproof.errors import CannotRunError, suggest
 from layerproof.report.details import KernelIdentity
 
 HUB_REPO = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?:v?(?P<version>\d{1,4})|(?P<revision>.+)))?")
-MODULE = re.compile(r"(?P<module>\w+(?:\.\w+)*)(?::(?P<attribute>\w+))?")
+MODULE = re.compile(r"(?P<package>\w+)(?:\.\w+)*")
 
 
 @dataclass(frozen=True)
 class Code:
-    namespace: Any  # a module, or an object inside one
+    module: ModuleType
     identity: KernelIdentity
 
     def require(self, *names: str) -> None:
-        if missing := [name for name in names if not hasattr(self.namespace, name)]:
+        if missing := [name for name in names if not hasattr(self.module, name)]:
             raise CannotRunError(f"it does not define {' or '.join(missing)} (see docs/own-kernel.md)")
+
+    def require_support(self, device: torch.device) -> None:
+        if hasattr(self.module, "unavailable") and (reason := self.module.unavailable(device)):
+            raise CannotRunError(reason)
 
 
 @contextmanager
@@ -62,12 +67,9 @@ def load_code(ref: str, built_ins: Collection[str] = ()) -> Code:
         raise CannotRunError("there is no such file or folder")
     if match := HUB_REPO.fullmatch(ref):
         return _from_hub(match["repo"], match["version"], match["revision"])
-    if (match := MODULE.fullmatch(ref)) and (root := _find(match["module"].partition(".")[0])):
-        module = importlib.import_module(match["module"])
-        namespace = getattr(module, match["attribute"]) if match["attribute"] else module
-        if match["module"].startswith("layerproof."):
-            return Code(namespace, built_in(ref))
-        return Code(namespace, KernelIdentity(name=ref, origin=f"module at {root}", version=digest_of(root)))
+    if (match := MODULE.fullmatch(ref)) and (root := _find(match["package"])):
+        identity = KernelIdentity(name=ref, origin=f"module at {root}", version=digest_of(root))
+        return Code(importlib.import_module(ref), identity)
     raise CannotRunError(f"it is no built-in name, repo, folder or importable module. {suggest(ref, built_ins)}")
 
 

@@ -3,6 +3,8 @@
 Results are shares of the allowance. Above 1 fails, and so does NaN.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 # A row's error may be this many times a plain implementation's. Real FlashMLA uses less than half of that.
@@ -29,12 +31,12 @@ def lse_shares(lse: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     return shares.masked_fill_(lse == exact, 0.0)
 
 
-def misshapen(output: object, exact: torch.Tensor) -> str | None:
+def misshapen(output: object, shape: Sequence[int], device: torch.device) -> str | None:
     """Why `output` cannot be compared at all. Left to broadcasting, a wrong shape could pass."""
     if not isinstance(output, torch.Tensor):
         return f"is a {type(output).__name__}, not a tensor"
-    if output.shape != exact.shape:
-        return f"has shape {list(output.shape)}, not {list(exact.shape)}"
-    if output.device != exact.device or not output.is_floating_point():
-        return f"is {output.dtype} on {output.device}, not a float on {exact.device}"
+    if output.shape != tuple(shape):
+        return f"has shape {list(output.shape)}, not {list(shape)}"
+    if output.device != device or not output.is_floating_point():
+        return f"is {output.dtype} on {output.device}, not a float on {device}"
     return None

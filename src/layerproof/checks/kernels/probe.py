@@ -33,7 +33,7 @@ def probe(kernel: LinearKernel, weight: Packed, seed: int) -> torch.Tensor:
     inputs = make_inputs(ROWS, weight.shape[1], seed, weight.codes.device)
     expected = expect(weight, inputs, kernel.scheme, torch.float32)
     output, exact = kernel.prepare(weight)(expected.x), expected.exact
-    if misshapen(output, exact):
+    if misshapen(output, exact.shape, exact.device):
         return exact.new_full((FIGURES,), math.nan, dtype=torch.float32)
     output = output.detach().double()
     by_row = torch.linalg.vector_norm(torch.stack([output - exact, output, exact]), dim=2)  # [3, ROWS]

@@ -1,0 +1,167 @@
+"""The cases of the `attention` stage: whole attention is right, takes the memory expected, and fits up to a length."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from layerproof.backends import attention
+from layerproof.backends.attention import AttentionKernel, Implementation, load_attention_kernel
+from layerproof.checks.kernels.attention_shapes import Heads, Shape
+from layerproof.checks.kernels.case import Case, Exam, Result, call, worst
+from layerproof.checks.kernels.measure import seconds_per_call, with_peak
+from layerproof.checks.kernels.softmax_reference import (
+    PEAKED_DEVIATION,
+    QUERY_DEVIATION,
+    judge_attention,
+    random_heads,
+    sampled_rows,
+)
+from layerproof.device.memory import free_cached_memory, vram_cap
+from layerproof.report.rules.kernels import KERNEL_MEMORY
+from layerproof.settings import Settings
+from layerproof.settings.fields import GB
+from layerproof.stages import Stage
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+GROUPED, NARROW = Heads(4, 2, 64, 64), Heads(3, 3, 128, 128)
+GPU_LADDER = Heads(24, 24, 128, 128), (512, 1024, 2048, 4096)
+CPU_LADDER = Heads(4, 4, 64, 64), (512, 1024)
+CPU_LONGEST = 2048  # a CPU's memory has no limit that can safely be run into
+CLIMBERS = ("plain", "chunked")  # the fused back ends would fill a card only after hours
+STEP = 256  # the largest length that fits is found to within this, or to within a 32nd
+
+# Estimates leave out copies of the operands and workspaces. A chunked kernel that keeps its scores is far past this.
+MEMORY_MARGIN, MEMORY_SLACK_BYTES = 2.0, 2**24
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Every row is verified."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    causal: bool = False
+    deviation: float = QUERY_DEVIATION
+    scale: float | None = None
+
+    def run(self, kernel: AttentionKernel, device: torch.device) -> Result:
+        shapes, scale = self.shape.of_operands(), self.scale or self.shape.heads.size**-0.5
+        q, k, v = random_heads(*shapes, deviation=self.deviation, dtype=DTYPES[self.dtype], device=device)
+        rows = torch.arange(self.shape.queries, device=device)
+        visible = (rows <= rows.unsqueeze(1)).expand(len(q), -1, -1) if self.causal else None
+        output = call(kernel.implementation.attend, q, k, v, self.causal, scale)
+        result = judge_attention(output, q, k, v, rows, visible, scale)
+        if kernel.implementation.chunk and not result.failed:
+            difference = (output - attention.plain(q, k, v, self.causal, scale)).abs().max().item()
+            return result.measuring(difference_from_plain=difference)
+        return result
+
+
+@dataclass(frozen=True)
+class Rung:
+    """Time and memory at one length; sampled rows are verified."""
+
+    dtype: str
+    heads: Heads
+    length: int
+    cap_gb: float | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.dtype}-{self.heads.count}x{self.length}x{self.heads.size}"
+
+    def estimate(self, implementation: Implementation) -> int:
+        return Shape(self.heads, self.length, self.length).estimated_bytes(implementation, DTYPES[self.dtype])
+
+    def run(self, kernel: AttentionKernel, device: torch.device) -> Result:
+        result = self.attempt(kernel, device)
+        room = f"--max-vram-gb {self.cap_gb:g}" if self.cap_gb else "this device's free memory"
+        return result or Result(skipped=f"it does not fit in {room}")
+
+    def attempt(self, kernel: AttentionKernel, device: torch.device) -> Result | None:
+        """None if it does not fit. On a CPU that is decided by the estimate."""
+        estimate, scale = self.estimate(kernel.implementation), self.heads.size**-0.5
+        if device.type == "cpu" and self.cap_gb and estimate > self.cap_gb * GB:
+            return None
+        shapes = Shape(self.heads, self.length, self.length).of_operands()
+        try:
+            with vram_cap(device, self.cap_gb):
+                q, k, v = random_heads(*shapes, deviation=QUERY_DEVIATION, dtype=DTYPES[self.dtype], device=device)
+                run = functools.partial(call, kernel.implementation.attend, q, k, v, False, scale)
+                output, peak = with_peak(run, device)
+                result = judge_attention(output, q, k, v, sampled_rows(self.length, device), None, scale)
+                del output
+                ms = round(seconds_per_call(run, device) * 1e3, 3)
+        except torch.OutOfMemoryError:
+            return None
+        peak += q.nbytes + k.nbytes + v.nbytes
+        result = result.measuring(ms=ms, peak_gb=round(peak / GB, 3), estimated_gb=round(estimate / GB, 3))
+        if peak > MEMORY_MARGIN * estimate + MEMORY_SLACK_BYTES:
+            detail = f"it took {peak / GB:.3g} GB where {estimate / GB:.3g} GB was expected"
+            return result.breaking(KERNEL_MEMORY, detail, warning=True)
+        return result
+
+
+@dataclass(frozen=True)
+class Climb:
+    """Doubles the length until memory or time runs out, then closes in on the largest that fits."""
+
+    name: str
+    first: Rung
+    rung_seconds: float
+
+    def run(self, kernel: AttentionKernel, device: torch.device) -> Result:
+        result, fits, too_long, length = Result(), 0, math.inf, self.first.length
+        stopped_by = "memory"
+        while too_long - fits > max(STEP, fits / 32) and not result.failed:
+            rung = replace(self.first, length=length).attempt(kernel, device)
+            if rung is None:
+                too_long = length
+                free_cached_memory(device)
+            else:
+                result, fits = worst(result, rung).measuring(**rung.metrics), length
+                if too_long == math.inf and (limit := self._other_limit(rung, length, device)):
+                    stopped_by = limit
+                    break
+            length = fits * 2 if too_long == math.inf else int(fits + too_long) // 2 // STEP * STEP
+        free_cached_memory(device)
+        result = result.measuring(largest_length=fits, stopped_by="a fault" if result.failed else stopped_by)
+        key = "largest_length" if stopped_by == "memory" else "longest_tried"
+        return result.highlighting({f"{key}_{kernel.identity.name}_{self.first.dtype}": fits})
+
+    def _other_limit(self, rung: Result, length: int, device: torch.device) -> str | None:
+        ms = rung.metrics["ms"]
+        if isinstance(ms, float) and 4 * ms / 1e3 > self.rung_seconds:  # time is quadratic
+            return "time"
+        return "the limit for a CPU" if device.type == "cpu" and length >= CPU_LONGEST else None
+
+
+def attention_exams(settings: Settings, on_gpu: bool, own: Heads | None) -> list[Exam]:
+    """`own` is the checkpoint's heads."""
+    exams = []
+    for name, implementation in attention.BUILT_IN.items():
+        if on_gpu or implementation.on_cpu:
+            cases = [case for dtype in DTYPES for case in _cases(settings, on_gpu, own, dtype, name in CLIMBERS)]
+            exams.append(Exam(Stage.ATTENTION, load_attention_kernel, name, cases, name, name not in CLIMBERS))
+    return exams
+
+
+def _cases(settings: Settings, on_gpu: bool, own: Heads | None, dtype: str, climbs: bool) -> list[Case]:
+    cases: list[Case] = [
+        Attention(f"{dtype}-causal", dtype, Shape(GROUPED, 333, 333, batch=2), causal=True),
+        Attention(f"{dtype}-cross", dtype, Shape(NARROW, 77, 1031), scale=0.06),
+    ]
+    if dtype != "fp32":  # whose allowance is finer than the rounding of a score of 100
+        cases.append(Attention(f"{dtype}-peaked", dtype, Shape(GROUPED, 300, 300), deviation=PEAKED_DEVIATION))
+    if own:
+        length = 1031 if on_gpu else 67 if own.count * own.size > 2048 else 300
+        cases.append(Attention(f"{dtype}-{own}", dtype, Shape(own, length, length), causal=True))
+    heads, lengths = GPU_LADDER if on_gpu else CPU_LADDER
+    cases += [Rung(dtype, heads, length, settings.max_vram_gb) for length in lengths]
+    if climbs:
+        first = Rung(dtype, heads, STEP, settings.max_vram_gb)
+        cases.append(Climb(f"{dtype}-largest", first, settings.kernels.rung_seconds))
+    return cases

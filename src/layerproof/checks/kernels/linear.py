@@ -1,0 +1,105 @@
+"""The cases of the `linear` stage: an NVFP4 matmul on hard operands, whatever the checkpoint."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from layerproof.backends.linear import LinearKernel, load_linear_kernel
+from layerproof.checks.kernels.allowance import misshapen
+from layerproof.checks.kernels.case import Exam, Result, call, graded, mismatch, repeated
+from layerproof.checks.kernels.linear_reference import Expectation, expect, make_inputs
+from layerproof.checks.kernels.measure import seconds_per_call, soil_free_memory
+from layerproof.nvfp4.codec import Packed
+from layerproof.nvfp4.format import BLOCK
+from layerproof.settings.kernels import KernelSettings
+from layerproof.stages import Stage
+
+ROWS = (1, 4, 31, 33, 129)  # either side of where kernels change their tiles, or their method
+# (N, K). Few, because some kernels compile for each.
+ALIGNED, PADDED, TINY = (256, 512), (200, 1040), (3, 16)
+EXPERT = (3072, 7168)  # of DeepSeek-V4-Pro
+CPU_EXPERT = (128, 7168)
+
+# Ranges of E4M3 bytes, both ends included.
+USUAL_SCALES = (0x68, 0x7E)  # 64 to 448
+SUBNORMAL_SCALES = (0x01, 0x07)
+LARGEST_SCALES = (0x7E, 0x7E)
+ALL_SCALES = (0x00, 0x7E)
+
+
+@dataclass(frozen=True)
+class Matmul:
+    name: str
+    rows: int
+    shape: tuple[int, int]
+    scale_bytes: tuple[int, int] = USUAL_SCALES
+    one_scale_a_row: bool = False  # so that no larger neighbour hides a misread one
+    global_scale: float = 2.7e-4  # these two are from a published checkpoint
+    input_scale: float = 1.3e-3
+    reach: float = 1.0
+    calls: int = 1
+    timed: bool = False
+
+    def run(self, kernel: LinearKernel, device: torch.device) -> Result:
+        if reason := call(kernel.refusal, self.shape):
+            return Result(skipped=reason)
+        weight = self._weight(device)
+        inputs = make_inputs(self.rows, self.shape[1], 0, device, self.reach)
+        expected = expect(weight, inputs, kernel.scheme, torch.float64)
+        judge = functools.partial(_judge, expected=expected)
+        x = _followed_by_nan(expected.x)
+        soil_free_memory(device)
+        run = functools.partial(call(kernel.prepare, weight), x)
+        soil_free_memory(device)
+        if self.calls > 1:
+            return repeated(run, judge, self.calls, repeatable=kernel.repeatable)
+        result = judge(call(run))
+        if self.timed and not result.failed:
+            seconds = seconds_per_call(lambda: call(run), device)
+            gb_per_s = round((weight.codes.nbytes + weight.scales.nbytes) / seconds / 1e9, 2)
+            result = result.measuring(ms=round(seconds * 1e3, 3), gb_per_s=gb_per_s)
+            return result.highlighting({"scheme": kernel.scheme, "gb_per_s": gb_per_s})
+        return result
+
+    def _weight(self, device: torch.device) -> Packed:
+        (n, k), (low, high) = self.shape, self.scale_bytes
+        options: dict[str, Any] = {"generator": torch.Generator(device).manual_seed(n), "device": device}
+        codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, **options)
+        scales = torch.randint(low, high + 1, (n, k // BLOCK), dtype=torch.uint8, **options)
+        if self.one_scale_a_row:
+            scales[:] = (low + torch.arange(n, device=device) % (high + 1 - low)).unsqueeze(1)
+        return Packed(codes, _followed_by_nan(scales.view(torch.float8_e4m3fn)), self.global_scale, self.input_scale)
+
+
+def _followed_by_nan(matrix: torch.Tensor) -> torch.Tensor:
+    """A copy, such that reading past its end poisons the output even if what is read is multiplied by zero."""
+    buffer = matrix.new_full((len(matrix) + 8, matrix.shape[1]), math.nan)
+    return buffer[: len(matrix)].copy_(matrix)
+
+
+def _judge(output: torch.Tensor, expected: Expectation) -> Result:
+    if problem := misshapen(output, expected.exact.shape, expected.exact.device):
+        return mismatch(f"the output {problem}")
+    return graded(expected.shares(output), ("row",))
+
+
+def linear_exam(settings: KernelSettings, on_gpu: bool) -> Exam:
+    expert = EXPERT if on_gpu else CPU_EXPERT
+    shapes = {"aligned": ALIGNED, "padded": PADDED, "expert": expert}
+    cases = [
+        *(Matmul(f"{name}-rows-{rows}", rows, shape) for name, shape in shapes.items() for rows in ROWS),
+        Matmul("one-block", 4, TINY),
+        Matmul("subnormal-scales", 33, ALIGNED, SUBNORMAL_SCALES),
+        # Sums pass fp16's 65504 many times over until the global scale is applied.
+        Matmul("largest-scales", 33, ALIGNED, LARGEST_SCALES, global_scale=1e-6, input_scale=0.05),
+        Matmul("every-scale", 4, ALIGNED, ALL_SCALES, one_scale_a_row=True),
+        Matmul("small-global-scales", 4, ALIGNED, global_scale=3e-8, input_scale=2e-6),
+        Matmul("global-scales-of-one", 4, ALIGNED, global_scale=1.0, input_scale=1.0),
+        Matmul("inputs-past-calibration", 31, ALIGNED, reach=4.0),
+        Matmul("repeats", 33 if on_gpu else 4, expert if on_gpu else ALIGNED, calls=settings.repeats),
+        Matmul("bandwidth", 1, expert, timed=True),
+    ]
+    return Exam(Stage.LINEAR, load_linear_kernel, settings.linear, cases)

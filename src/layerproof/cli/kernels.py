@@ -1,0 +1,59 @@
+"""`layerproof kernels`: the four kernel stages, with no checkpoint and no Prefect."""
+
+import functools
+import time
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from layerproof.cli.flags import KernelFlags
+from layerproof.errors import UsageError
+from layerproof.stages import KERNEL_STAGES
+
+
+def kernels(
+    *,
+    case: Annotated[
+        list[str] | None, Parameter(help="Run only this case, afresh, such as mla/ragged or 'linear/*'. Repeatable.")
+    ] = None,
+    fresh: Annotated[bool, Parameter(help="Run every case again, though its result is kept.")] = False,
+    flags: KernelFlags | None = None,
+) -> int:
+    """Check this device's attention, MLA, Flex and NVFP4 kernels."""
+    flags = flags or KernelFlags()
+    settings = flags.settings()
+    stages = [stage for stage in KERNEL_STAGES if stage in settings.stages]
+    others = [stage for stage in settings.stages if stage not in KERNEL_STAGES]
+    if not stages or (others and flags.stages):
+        raise UsageError(f"The stage {others[0]} checks no kernel. Choose from: {', '.join(KERNEL_STAGES)}.")
+    if case or fresh:
+        settings = settings.model_copy(update={"kernels": settings.kernels.model_copy(update={"reuse": False})})
+
+    from layerproof.checks.environment import describe_environment
+    from layerproof.checks.kernels.stage import check_kernel_stage, stages_with
+    from layerproof.checks.stage import run_stage, skipped
+    from layerproof.cli.output import progress_bars, show
+    from layerproof.report.assembly import assemble
+    from layerproof.report.history import keep
+    from layerproof.report.record import ModelIdentity
+
+    started = time.monotonic()
+    environment = describe_environment(settings.device)
+    if case:
+        stages = stages_with(case, settings)
+    with progress_bars():
+        results = [
+            run_stage(stage, settings, functools.partial(check_kernel_stage, stage, settings, only=case or ()))
+            if stage in stages
+            else skipped(stage, f"not asked for (add {stage} to --stages)")
+            for stage in KERNEL_STAGES
+        ]
+    report = assemble(
+        results,
+        model=ModelIdentity(),
+        source=None,
+        environment=environment,
+        settings=settings.model_dump(mode="json"),
+        seconds=time.monotonic() - started,
+    )
+    return show(report, keep(report, settings.out))
