@@ -20,6 +20,7 @@ from layerproof.flows.trust import on_this_worker, worker_settings
 from layerproof.report.headline import headline
 from layerproof.settings import Settings
 from layerproof.settings.loading import parse
+from layerproof.tasks.lifeline import end_with_worker
 from layerproof.tasks.notification import load_block, notify
 from layerproof.tasks.progress import progress_artifact
 from layerproof.tasks.verdict import Ending
@@ -43,6 +44,7 @@ def supervised_flow(name: str) -> Callable[[Callable[Parameters, Ending]], Flow[
     def decorate(graph: Callable[Parameters, Ending]) -> Flow[Parameters, Any]:
         @functools.wraps(graph)
         def supervised(*args: Parameters.args, **kwargs: Parameters.kwargs) -> State[Any]:
+            end_with_worker()
             call = inspect.signature(graph).bind_partial(*args, **kwargs)
             call.apply_defaults()
             with _logging_to_prefect():
