@@ -1,9 +1,9 @@
 """Talking to the hub: listing a revision and reading ranges of its files, with retries and plain errors."""
 
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from time import sleep
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -127,7 +127,7 @@ def _pause_or_raise(error: HubBusyError, pauses: Iterator[float]) -> None:
     pause = next(pauses, None)
     if pause is None or error.pause > MAX_PAUSE:
         raise error
-    time.sleep(max(pause, error.pause))
+    sleep(max(pause, error.pause))
 
 
 @contextmanager

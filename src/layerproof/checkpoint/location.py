@@ -99,10 +99,14 @@ def _from_url(text: str) -> Location:
         del parts[0]
     if parts[:1] in (["datasets"], ["spaces"], ["collections"]):
         raise UsageError(f"The URL leads to the hub's {parts[0]}, not to a model. {SPELLINGS}")
-    repo = _repo("/".join(parts if url.scheme == "hf" and "@refs/" in path else parts[:2]))
+    end = 4 if "/".join(parts[1:3]).endswith("@refs/pr") else 2
+    repo, inside = _repo("/".join(parts[:end])), parts[end:]
     if repo is None:
         raise UsageError(f"The URL names no org/name. {SPELLINGS}")
-    return repo if url.scheme == "hf" else Location(repo.id, repo.revision or _revision_in(repo.id, parts[2:]))
+    if url.scheme == "hf" and inside:  # it goes straight on to a path within the repo
+        inside = ["blob", "", *inside]
+    revision = _revision_in(repo.id, inside)
+    return Location(repo.id, repo.revision or revision)
 
 
 def _path_on_hub(scheme: str, host: str, path: str) -> str:
@@ -121,9 +125,9 @@ def _revision_in(repo: str, parts: list[str]) -> str | None:
     match [unquote(part) for part in parts]:
         case ["tree" | "commit" | "commits", *revision]:
             return "/".join(revision) or None
-        case ["blob" | "resolve" | "raw", *revision, file] if len(revision) == 1 or revision[:2] == ["refs", "pr"]:
+        case ["blob" | "resolve" | "raw", *revision, file] if "." in file and revision[:-1] in ([], ["refs", "pr"]):
             refuse_other_formats(f"{repo}/{file}", [file])
-            return "/".join(revision)
+            return "/".join(revision) or None
         case ["discussions", number, *_] if number.isdecimal():
             return f"refs/pr/{number}"
         case [] | ["discussions" | "settings"]:

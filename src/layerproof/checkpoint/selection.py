@@ -46,7 +46,7 @@ def refuse_other_formats(model: str, names: Collection[str]) -> None:
             f"{model} is in GGUF format, and layerproof reads only safetensors. "
             "Give the checkpoint that it was converted from."
         )
-    if any(name.lower().endswith(PICKLES) for name in names):
+    if any(name.lower().endswith(PICKLES) and name != "training_args.bin" for name in names):
         raise UsageError(
             f"{model} holds pickled weights, which can run code when opened, and layerproof reads only safetensors. "
             "Convert it where you trust it: load it with transformers and call save_pretrained()."

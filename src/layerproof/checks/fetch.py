@@ -13,6 +13,8 @@ from layerproof.report.record import Outcome
 from layerproof.report.rules.storage import HASH_MISMATCH
 from layerproof.settings import Settings
 
+WRONG_HASH = "differs from the hub's hash, on two downloads"
+
 
 @dataclass(frozen=True)
 class Request:
@@ -43,27 +45,18 @@ def resolve(model: str, settings: Settings) -> Request:
 
 
 def fetch(request: Request, settings: Settings) -> tuple[Outcome, Subject]:
+    source, source_downloaded = (None, 0) if request.source is None else _bring_source(request.source)
     checkpoint, downloaded, mismatched = _bring(request.model)
+    sizes = checkpoint.files.sizes
     outcome = Outcome(
-        findings=HASH_MISMATCH.over(Case(name, "differs from the hub's hash, on two downloads") for name in mismatched),
+        findings=HASH_MISMATCH.over(Case(name, WRONG_HASH) for name in mismatched),
         not_checked=[
             NotChecked(what=f"{origin.id} against the hub's hashes", why="HF_HUB_OFFLINE is set; unset it")
             for origin in (request.model, request.source)
             if origin is not None and origin.folder is not None and origin.revision
         ],
+        metrics={"files": len(sizes), "bytes": sum(sizes.values()), "downloaded_bytes": downloaded + source_downloaded},
     )
-    source = None
-    if request.source is not None:
-        source, more, mismatched = _bring(request.source)
-        downloaded += more
-        if mismatched:
-            raise CannotRunError(
-                f"The source {source.id} is damaged: {mismatched[0]} differs from the hub's hash, on two downloads. "
-                "Try another network or mirror, or leave out --source."
-            )
-        _require_sound(source)
-    sizes = checkpoint.files.sizes
-    outcome.metrics = {"files": len(sizes), "bytes": sum(sizes.values()), "downloaded_bytes": downloaded}
     return outcome, Subject(checkpoint, source)
 
 
@@ -88,6 +81,17 @@ def _bring(origin: Origin) -> tuple[Checkpoint, int, list[str]]:
     from layerproof.checkpoint.download import download
 
     return download(origin)
+
+
+def _bring_source(origin: Origin) -> tuple[Checkpoint, int]:
+    source, downloaded, mismatched = _bring(origin)
+    if mismatched:
+        raise CannotRunError(
+            f"The source {source.id} is damaged: {mismatched[0]} {WRONG_HASH}. "
+            "Try another network or mirror, or leave out --source."
+        )
+    _require_sound(source)
+    return source, downloaded
 
 
 def _require_sound(source: Checkpoint) -> None:

@@ -73,7 +73,10 @@ def _require_room(checkpoint: Checkpoint, store: Store, layouts: Mapping[str, La
     if sizes and freeing is not None and freeing.sizes:
         on_disk_twice = MODULES_AT_ONCE * max(sizes) + 2 * max(freeing.sizes)
         needed = min(needed, max(needed - sum(freeing.sizes), 0) + on_disk_twice)
-    require_room(area("shards"), needed, f"Sharding {checkpoint.id}")
+    could_free = freeing is None and isinstance(checkpoint.files, DownloadedFiles)
+    require_room(
+        area("shards"), needed, f"Sharding {checkpoint.id}{' without --delete-original' if could_free else ''}"
+    )
 
 
 def _outcome(
@@ -96,7 +99,9 @@ def _outcome(
         log.warning("The shard of %s was damaged on disk and has been written again.", module)
     if lost := {name for damage in checkpoint.damage for name in damage.lost} - checkpoint.tensors.keys():
         why = "their files are damaged or absent; mend those"
-        outcome.not_checked.append(NotChecked(what=f"the shards of {len(lost):,} tensors", why=why))
+        outcome.not_checked.append(
+            NotChecked(what=f"the shards of {len(lost):,} tensor{'s' if len(lost) > 1 else ''}", why=why)
+        )
     if freeing is not None:
         outcome.metrics["freed_bytes"] = freeing.freed_bytes
         cases = (Case(name, f"was not deleted: it {why}") for name, why in sorted(freeing.kept.items()))
