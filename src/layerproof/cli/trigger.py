@@ -8,7 +8,6 @@ from cyclopts.validators import Number
 
 from layerproof.cli.flags import Model, ValidateFlags
 from layerproof.errors import UsageError
-from layerproof.flows.trust import WORKER_CONFIG, harmless_values
 from layerproof.report.wording import visible
 from layerproof.settings import Settings
 
@@ -53,7 +52,11 @@ def trigger(
 
 def _refuse_code(settings: Settings) -> None:
     """The run would refuse these too, but perhaps hours from now."""
-    for name, harmless in harmless_values().items():
+    if not settings.model_fields_set & {"trust_remote_code", "kernels", "flow"}:
+        return  # the list of built-in kernels would cost an import of torch
+    from layerproof.flows.trust import HARMLESS, WORKER_CONFIG
+
+    for name, harmless in HARMLESS.items():
         if attrgetter(name)(settings) not in harmless:
             raise UsageError(
                 f"{name} loads code, so it cannot be sent to a worker. "

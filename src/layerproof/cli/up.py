@@ -1,6 +1,7 @@
 """`layerproof up`."""
 
 import contextlib
+import os
 import signal
 import time
 from typing import Annotated
@@ -9,6 +10,7 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from layerproof.cli.deploy import DeployFlags
+from layerproof.settings import load_settings
 from layerproof.settings.watch import load_watch_list
 
 Port = Annotated[int, Parameter(help="The port to listen on. 0 takes any free one.", validator=Number(gte=0, lt=2**16))]
@@ -19,7 +21,13 @@ def up(*, port: Port = 4200, flags: DeployFlags | None = None) -> int:
     from layerproof.service.local import local_installation
 
     flags = flags or DeployFlags()
-    load_watch_list(flags.watch)  # a mistake in it is told now, not once the server is up
+    # Mistakes are told now, and not once the server is up or a run has failed.
+    load_settings(os.environ.get("LAYERPROOF_CONFIG") or None)
+    if nightly := load_watch_list(flags.watch).nightly:
+        from layerproof.service.schedules import nightly_schedules
+
+        nightly_schedules(nightly)
+
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup

@@ -1,38 +1,31 @@
 """Putting the pools, deployments, nightly schedules and automations on a server. It can be done again."""
 
 import contextlib
-import hashlib
 import os
-import re
 import subprocess
 from pathlib import Path
 
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate, WorkPoolUpdate
-from prefect.client.schemas.schedules import CronSchedule
+from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectAlreadyExists
 from prefect.workers.process import ProcessWorker
-from pydantic import ValidationError
 
-from layerproof.checkpoint.location import locate
-from layerproof.errors import CannotRunError, UsageError
+from layerproof.errors import CannotRunError
 from layerproof.service.definitions import GPU_POOL, PREFECT, PREFECT_FILE, automations, pools
 from layerproof.service.remote import connect
-from layerproof.settings.watch import WATCH_LIST_VARIABLE, NightlyModel, WatchList
-from layerproof.tasks.launch import VALIDATE, WATCH, find_deployment, run_parameters
-
-# Marks the schedules that come from the watch list. Those that people add in the UI are left alone.
-LISTED = "listed-"
+from layerproof.service.schedules import nightly_schedules, set_schedules
+from layerproof.settings.watch import WATCH_LIST_VARIABLE, WatchList
+from layerproof.tasks.launch import WATCH, find_deployment
 
 
 def deploy_all(watch_list: WatchList, file: Path | None, gpu_runs: int | None, crash_after: int | None) -> None:
     """`file` is where the watcher will read `watch_list`, unless that is left to its worker."""
-    schedules = {schedule.slug: schedule for schedule in map(_schedule, watch_list.nightly)}
+    schedules = nightly_schedules(watch_list.nightly)
     with connect() as client:
         _create_pools(client, gpu_runs)
         _apply_prefect_file(file)
-        _set_schedules(client, schedules)
+        set_schedules(client, schedules)
         for written in automations(crash_after):
             _set_automation(client, AutomationCore.model_validate(written))
         if watch_list.watched:  # the schedule's first tick is minutes away
@@ -60,33 +53,6 @@ def _apply_prefect_file(watch_list: Path | None) -> None:
     )
     if done.returncode:
         raise CannotRunError(f"`prefect deploy` could not apply {PREFECT_FILE}:\n{done.stdout[-1500:]}")
-
-
-def _schedule(entry: NightlyModel) -> DeploymentScheduleCreate:
-    try:
-        when = CronSchedule(cron=entry.cron, timezone=entry.timezone)
-    except ValidationError:
-        raise UsageError(
-            f"The nightly entry for {entry} has cron '{entry.cron}' in the zone '{entry.timezone}'. "
-            "Give five fields, such as '0 2 * * *', and a zone such as Europe/Paris."
-        ) from None
-    if not entry.model.startswith("/"):  # a folder need only exist on the worker
-        locate(entry.model)
-    parameters = run_parameters(entry.model, entry.run_settings())
-    # The slug follows the content, so an unchanged entry keeps its schedule, paused or not, and its queued runs.
-    digest = hashlib.sha256(repr([entry.cron, entry.timezone, parameters]).encode()).hexdigest()[:8]
-    name = re.sub(r"[^a-z0-9]+", "-", Path(entry.model).name.lower())
-    return DeploymentScheduleCreate(schedule=when, parameters=parameters, slug=f"{LISTED}{name}-{digest}")
-
-
-def _set_schedules(client: SyncPrefectClient, wanted: dict[str | None, DeploymentScheduleCreate]) -> None:
-    deployment = find_deployment(client, VALIDATE)
-    present = {schedule.slug: schedule for schedule in deployment.schedules}
-    for slug, schedule in present.items():
-        if slug and slug.startswith(LISTED) and slug not in wanted:
-            client.delete_deployment_schedule(deployment.id, schedule.id)
-    if absent := [schedule for slug, schedule in wanted.items() if slug not in present]:
-        client.create_deployment_schedules(deployment.id, absent)
 
 
 def _set_automation(client: SyncPrefectClient, automation: AutomationCore) -> None:

@@ -18,13 +18,19 @@ from layerproof.errors import CannotRunError, UsageError
 from layerproof.home import area, home
 from layerproof.service.definitions import PREFECT, pools
 from layerproof.service.embedded import START_SECONDS
+from layerproof.service.leftovers import crash_leftovers
 from layerproof.service.server import LOOPBACK, server_environment, startup_lock
 from layerproof.service.supervisor import Supervised
 
 # Any other Prefect setting of the shell is about some other server.
 INHERITED_SETTINGS = ("PREFECT_WORKER_", "PREFECT_LOGGING_", "PREFECT_SERVER_SERVICES_")
 PATH_VARIABLES = ("LAYERPROOF_CONFIG", "LAYERPROOF_WATCH_LIST")
-QUERY_SECONDS = 3  # Prefect's 10 spares a busy server; this one has two workers to answer
+DEFAULTS = {
+    "PREFECT_WORKER_QUERY_SECONDS": "3",  # Prefect's 10 spares a busy server; this one has two workers to answer
+    # Prefect plans an hour ahead, and all those watch runs would be due at once after a night's pause.
+    "PREFECT_SERVER_SERVICES_SCHEDULER_MIN_SCHEDULED_TIME": "PT5M",
+    "PYTHONUNBUFFERED": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ def local_installation(port: int, deploy_options: Sequence[str]) -> Iterator[Ins
         with startup_lock():
             server = start("server", "server", "start", "--port", str(port))
             _wait_until_ready(server, url)
+        crash_leftovers(f"{url}/api")  # of an `up` that was killed
+        stack.callback(crash_leftovers, f"{url}/api")  # after the workers have ended, and before the server does
         deployed = _deploy(deploy_options, environment)
         workers = [
             start(f"{pool.name}-worker", "worker", "start", "--pool", pool.name, "--type", "process")
@@ -81,24 +89,20 @@ def _free(port: int) -> int:
 
 
 def _environment(url: str) -> dict[str, str]:
-    environment = {"PREFECT_WORKER_QUERY_SECONDS": str(QUERY_SECONDS), "PYTHONUNBUFFERED": "1"}
+    environment = dict(DEFAULTS)
     for name, value in os.environ.items():
         if name in PATH_VARIABLES and Path(value).is_file():  # runs start in another folder
             environment[name] = str(Path(value).absolute())
         elif not name.startswith("PREFECT_") or name.startswith(INHERITED_SETTINGS):
             environment[name] = value
-    no_proxy = ",".join(filter(None, [LOOPBACK, getproxies().get("no")]))
-    return (
-        environment
-        | server_environment()
-        | {
-            "LAYERPROOF_HOME": str(home()),
-            "PREFECT_API_URL": f"{url}/api",
-            "PREFECT_SERVER_UI_API_URL": "/api",  # so that the UI also works through an SSH tunnel on another port
-            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(area("prefect") / "ui"),  # the default is inside site-packages
-            "no_proxy": no_proxy,
-        }
-    )
+    own = {
+        "LAYERPROOF_HOME": str(home()),
+        "PREFECT_API_URL": f"{url}/api",
+        "no_proxy": ",".join(filter(None, [LOOPBACK, getproxies().get("no")])),
+        "PREFECT_SERVER_UI_API_URL": "/api",  # so that the UI also works through an SSH tunnel on another port
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(area("prefect") / "ui"),  # the default is inside site-packages
+    }
+    return environment | server_environment() | own
 
 
 def _wait_until_ready(server: Supervised, url: str) -> None:

@@ -1,0 +1,304 @@
+"""One `layerproof up`, with its real server and workers, through every trigger and then every fault.
+
+Servers and runs are dear, so the tests share one, and the triggers are all pulled before any is waited for.
+"""
+
+import contextlib
+import re
+import shutil
+import signal
+import sqlite3
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+import yaml
+from filelock import Timeout
+
+from layerproof.device.inventory import Device
+from layerproof.device.lease import gpu_lock
+from tests.support.checkpoints import CHECKPOINTS
+from tests.support.fake_hub import FakeHub, files_in
+from tests.support.site import Site, ended, is_alive, read_until, until
+from tests.support.webhooks import delivery
+
+pytestmark = [pytest.mark.xdist_group("unattended"), pytest.mark.timeout(1800)]
+
+HEALTHY = CHECKPOINTS / "llama-ct"
+CRASH_AFTER = 45
+NEVER_SOON = "0 0 29 2 *"
+UP_FLAGS = ("--watch", "watch.yaml", "--gpu-runs", 4, "--crash-after", CRASH_AFTER)
+
+TRAINER = """
+from prefect.events import emit_event
+
+for payload in (dict(model={model!r}, settings=dict(stages="structure,projections")), dict(repo="the wrong key")):
+    emit_event("layerproof.checkpoint.ready", resource={{"prefect.resource.id": "trainer"}}, payload=payload)
+"""
+
+# Loading it never returns. It stands for a kernel that hangs on its GPU, and holds a GPU's lock as a run does.
+HANGING_KERNEL = """
+import os, pathlib, time
+from layerproof.device.inventory import Device
+from layerproof.device.lease import gpu_lock
+
+run = os.environ["PREFECT__FLOW_RUN_ID"]
+with gpu_lock(Device("cuda:0", "", uuid=run)):
+    pathlib.Path(__file__).with_name(run).write_text(str(os.getpid()))
+    time.sleep(3600)
+"""
+
+
+def drop(folder):
+    """As a trainer does: under another name, and then renamed."""
+    shutil.copytree(HEALTHY, folder.with_suffix(".tmp")).rename(folder)
+    return folder
+
+
+def write_watch_list(site, nightly):
+    watch_list = {
+        "settle_seconds": 1,
+        "repos": [{"repo": "acme/polled", "profile": "quick"}, {"repo": "acme/absent"}],
+        "orgs": [{"org": "lab", "pattern": "*-NVFP4", "profile": "quick"}],
+        "folders": [
+            {"folder": "drop", "profile": "quick", "source": str(CHECKPOINTS / "llama-bf16"), "targets": ["vllm:h100"]}
+        ],
+        "nightly": nightly,
+    }
+    (site.folder / "watch.yaml").write_text(yaml.safe_dump(watch_list))
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder, hub = tmp_path_factory.mktemp("site"), FakeHub()
+    site = Site(folder, HF_ENDPOINT=hub.url, HF_HOME=folder / "hub", HF_TOKEN="", HF_HUB_OFFLINE=0)
+    site.environment |= {"LAYERPROOF_CONFIG": "worker.yaml", "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5"}
+    with contextlib.closing(hub), contextlib.closing(site):
+        site.hub = hub
+        hub.fail("/api/models?", status=403, times=float("inf"))  # so only a webhook can bring the repos of `lab`
+        (folder / "drop").mkdir()
+        (folder / "hang.py").write_text(HANGING_KERNEL)
+        (folder / "worker.yaml").write_text(
+            yaml.safe_dump({"device": "cpu", "kernels": {"mla": str(folder / "hang.py")}})
+        )
+        write_watch_list(site, [{"model": "acme/retired", "cron": NEVER_SOON}])
+        site.run("layerproof", "validate", drop(folder / "embedded"), "--stages", "structure", PREFECT_API_URL="")
+        site.up = site.start("layerproof", "up", "--port", site.port, *UP_FLAGS, PREFECT_API_URL="")
+        site.greeting = read_until(site.up, "Ctrl-C")
+        yield site
+
+
+@pytest.fixture(scope="module")
+def pulled(site):
+    """Every trigger, and a run whose host then stops dead: noticing that takes a minute."""
+    frozen = site.launch("check-kernels", settings={"stages": ["mla"]})
+    receiver = site.start("layerproof", "webhook", "--port", 0, LAYERPROOF_WEBHOOK_SECRET="shh")
+
+    write_watch_list(site, [{"model": str(drop(site.folder / "nightly")), "profile": "quick", "cron": NEVER_SOON}])
+    drop(site.folder / "drop/step-100")
+    polled = site.hub.push("acme/polled", HEALTHY)
+    hooked = site.hub.push("lab/hooked-NVFP4", HEALTHY)
+    schedules = f"/deployments/{site.deployment('validate-checkpoint')['id']}/schedules"
+    site.api.post(schedules, json=[{"schedule": {"cron": NEVER_SOON}, "slug": "made-in-the-ui"}]).raise_for_status()
+    deploying = site.start("layerproof", "deploy", *UP_FLAGS)  # a second time, and it makes the watcher look
+
+    address = re.search(r"http://\S+", read_until(receiver, "Receiving"))[0]
+    body, signed = delivery("lab/hooked-NVFP4", hooked), {"X-Webhook-Secret": "shh"}
+    answers = [httpx.post(address, json=body, headers=signed, timeout=120, trust_env=False) for _ in range(2)]
+    receiver.send_signal(signal.SIGINT)
+    ended(receiver)
+
+    (site.folder / "trainer.py").write_text(TRAINER.format(model=str(drop(site.folder / "announced"))))
+    site.run("trainer")
+
+    hung = hanging(site, frozen)
+    hung.flow.suspend()
+    ended(deploying)
+
+    # How long deploying takes cannot be foreseen, so only now is the nightly schedule moved to the next minute or so.
+    [listed] = [schedule for schedule in site.get(schedules) if schedule["slug"].startswith("listed-")]
+    assert listed["schedule"]["cron"] == NEVER_SOON
+    tick = datetime.now(UTC) + timedelta(seconds=80)
+    site.api.patch(f"{schedules}/{listed['id']}", json={"schedule": {"cron": f"{tick:%M %H} * * *"}}).raise_for_status()
+    return SimpleNamespace(polled=polled, hooked=hooked, address=address, answers=answers, frozen=hung)
+
+
+def hanging(site, run):
+    """The processes of a run, once its kernel hangs."""
+    note = site.folder / run
+
+    def pid():
+        assert site.state(run)["type"] in ("SCHEDULED", "PENDING", "RUNNING"), site.state(run)
+        return note.exists() and note.read_text()
+
+    device = psutil.Process(int(until(pid)))
+    hung = SimpleNamespace(run=run, device=device, flow=device.parent())
+    assert not gpu_is_free(hung)
+    return hung
+
+
+def hanging_validation(site):
+    return hanging(site, site.launch("validate-checkpoint", model=str(HEALTHY), settings={"stages": ["mla"]}))
+
+
+def gpu_is_free(hung):
+    with contextlib.suppress(Timeout), gpu_lock(Device("cuda:0", "", uuid=hung.run)).acquire(blocking=False):
+        return not is_alive(hung.device) and not is_alive(hung.flow)
+    return False
+
+
+def supervised(site, word):
+    [process] = [child for child in psutil.Process(site.up.pid).children() if word in child.cmdline()]
+    return process
+
+
+def test_up_serves_the_ui_on_loopback_and_shows_earlier_embedded_runs(site):
+    assert f"Prefect UI: {site.url}\n" in site.greeting
+    assert "<html" in httpx.get(site.url, trust_env=False, follow_redirects=True).text
+    listening = [c.laddr for p in site.processes() for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert ("127.0.0.1", site.port) in listening
+    assert {address.ip for address in listening} == {"127.0.0.1"}
+    assert [run["state_name"] for run in site.validations(site.folder / "embedded")] == ["Completed"]
+
+
+def test_a_second_up_on_the_same_home_is_refused(site):
+    assert "Another `layerproof up` uses" in site.run("layerproof", "up", "--port", 0, code=2)
+
+
+def test_deploying_twice_makes_one_of_everything(site, pulled):
+    deployments = {each["name"]: each for each in site.post("/deployments/filter")}
+    assert {name: (each["work_pool_name"], len(each["schedules"])) for name, each in deployments.items()} == {
+        "validate-checkpoint": ("layerproof-gpu", 2),
+        "check-kernels": ("layerproof-gpu", 1),
+        "watch-checkpoints": ("layerproof-watch", 1),
+    }
+    assert {pool["name"]: pool["concurrency_limit"] for pool in site.post("/work_pools/filter")} == {
+        "layerproof-gpu": 4,
+        "layerproof-watch": 4,
+    }
+    slugs = sorted(schedule["slug"] for schedule in deployments["validate-checkpoint"]["schedules"])
+    assert re.fullmatch(r"listed-nightly-\w+ made-in-the-ui", " ".join(slugs))
+    assert len(site.post("/automations/filter")) == 3
+    assert "max_new_tokens" in str(deployments["validate-checkpoint"]["parameter_openapi_schema"])
+
+
+def test_a_checkpoint_dropped_in_a_watched_folder(site, pulled):
+    run = site.require_one_pass(site.folder / "drop/step-100")
+    assert run["parameters"]["settings"]["source"] == str(CHECKPOINTS / "llama-bf16")
+    assert run["parameters"]["settings"]["targets"] == [{"engine": "vllm", "gpu": "h100"}]
+
+
+def test_a_new_revision_on_the_hub(site, pulled):
+    run = site.require_one_pass("acme/polled")
+    assert (run["name"], run["parameters"]["model"]) == (
+        f"acme/polled@{pulled.polled[:7]}",
+        f"acme/polled@{pulled.polled}",
+    )
+
+
+def test_a_webhook_delivered_twice(site, pulled):
+    assert pulled.address.startswith("http://127.0.0.1:")
+    assert [answer.status_code for answer in pulled.answers] == [202, 202]
+    assert pulled.answers[0].json() == pulled.answers[1].json()
+    assert site.require_one_pass("lab/hooked-NVFP4")["parameters"]["model"] == f"lab/hooked-NVFP4@{pulled.hooked}"
+
+
+def test_an_event(site, pulled):
+    site.require_one_pass(site.folder / "announced")
+
+
+def test_an_event_with_no_model_makes_a_run_that_says_so(site, pulled):
+    [run] = until(lambda: site.validations(""))
+    state = site.final_state(run["id"])
+    assert state["name"] == "Misuse"
+    assert "model" in state["message"]
+
+
+def test_no_later_look_repeats_a_run_even_if_the_watchers_state_is_lost(site, pulled):
+    models = (site.folder / "drop/step-100", "acme/polled")
+    for model in models:
+        site.require_one_pass(model)
+    site.hub.push("acme/polled", files_in(HEALTHY) | {"README.md": b"Now with a model card."})
+    (site.folder / "home/watch/state.json").unlink()
+    state = site.watch_once()
+    assert (state["name"], state["message"].partition(" is not")[0]) == (
+        "Incomplete",
+        "2 failed, 2 unchanged. acme/absent@main: acme/absent@main",
+    )
+    assert [len(site.validations(model)) for model in models] == [1, 1]
+
+
+def test_trigger_gives_one_run_for_one_checkpoint_and_exits_with_its_verdict(site, pulled):
+    site.require_one_pass("acme/polled")
+    damaged = drop(site.folder / "damaged")
+    (damaged / "model.safetensors").write_bytes((HEALTHY / "model.safetensors").read_bytes()[:-100])
+    command = ("layerproof", "trigger", "damaged", "--stages", "structure")
+    twins = [site.start(*command, "--wait") for _ in range(2)]
+    watched = site.start("layerproof", "trigger", "acme/polled", "--config", "quick", "--wait")
+    outputs = [ended(twin, code=1) for twin in twins]
+    assert sorted(output.startswith("Started") for output in outputs) == [False, True]
+    assert all("FAIL  " in output and f"{site.url}/runs/flow-run/" in output for output in outputs)
+    assert "PASS  acme/polled@" in ended(watched)
+    assert (len(site.validations(damaged)), len(site.validations("acme/polled"))) == (1, 1)
+
+
+def test_a_cron_tick(site, pulled):
+    assert site.require_one_pass(site.folder / "nightly")["auto_scheduled"]
+
+
+def test_a_run_whose_host_goes_silent_is_crashed_and_its_slot_freed(site, pulled):
+    state = site.final_state(pulled.frozen.run)
+    assert (state["type"], state["message"][:23]) == ("CRASHED", "Its heartbeats stopped.")
+    assert site.deployment("check-kernels")["global_concurrency_limit"]["active_slots"] == 0
+    pulled.frozen.flow.kill()
+    until(lambda: gpu_is_free(pulled.frozen))
+
+
+@pytest.fixture(scope="module")
+def two_hanging(site):
+    runs = [site.launch("validate-checkpoint", model=str(HEALTHY), settings={"stages": ["mla"]}) for _ in range(2)]
+    return [hanging(site, run) for run in runs]
+
+
+def test_cancelling_a_run_stops_its_gpu_process(site, two_hanging):
+    cancelled, other = two_hanging
+    site.post(f"/flow_runs/{cancelled.run}/set_state", state={"type": "CANCELLING"})
+    assert site.final_state(cancelled.run)["type"] == "CANCELLED"
+    until(lambda: gpu_is_free(cancelled))
+    assert is_alive(other.device)
+
+
+def test_a_server_restart_leaks_no_slot_and_ends_no_run(site, two_hanging):
+    limit = site.deployment("check-kernels")["global_concurrency_limit"]
+    lease = site.post("/v2/concurrency_limits/increment-with-lease", names=[limit["name"]], slots=1)["lease_id"]
+    server = supervised(site, "server")
+    server.kill()
+    until(lambda: not is_alive(server) and site.get("/health"))
+
+    assert site.get(f"/v2/concurrency_limits/{limit['id']}")["active_slots"] == 1
+    site.post("/v2/concurrency_limits/decrement-with-lease", lease_id=lease)
+    assert site.get(f"/v2/concurrency_limits/{limit['id']}")["active_slots"] == 0
+    assert is_alive(two_hanging[1].device)
+
+
+def test_a_killed_workers_run_is_crashed_and_frees_its_gpu(site, two_hanging):
+    hung = two_hanging[1]
+    assert site.state(hung.run)["type"] == "RUNNING"
+    supervised(site, "layerproof-gpu").kill()
+    state = site.final_state(hung.run)
+    assert state["type"] == "CRASHED"
+    assert re.fullmatch("Its worker, .*, has died.", state["message"])
+    until(lambda: gpu_is_free(hung))
+    until(lambda: site.post("/work_pools/layerproof-gpu/concurrency_status")["active_slots"] == 0)
+
+
+def test_ctrl_c_leaves_no_process_behind(site):
+    hung = hanging_validation(site)
+    site.up.send_signal(signal.SIGINT)
+    ended(site.up)
+    assert gpu_is_free(hung)
+    assert [process.cmdline() for process in site.processes()] == []
+    with contextlib.closing(sqlite3.connect(site.folder / "home/prefect/prefect.db")) as database:
+        assert database.execute("select state_name from flow_run where id = ?", [hung.run]).fetchall() == [("Crashed",)]
