@@ -34,6 +34,6 @@ class QualitySettings(Section):
     tokens: Annotated[int, Field(ge=64)] = 1024
     """The most tokens to measure on. A longer text is sampled evenly."""
     max_kl: PositiveFloat = 1.0
-    """The highest mean KL divergence from the source that passes, in nats. Healthy NVFP4 of a 135M model is near 0.3."""
+    """The highest mean KL divergence from the source that passes, in nats. Healthy NVFP4 stays under 0.5."""
     min_top1_agreement: Annotated[float, Field(ge=0, le=1)] | None = None
     """The lowest share of tokens at which both models must make the same first choice."""

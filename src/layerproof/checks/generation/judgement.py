@@ -41,7 +41,7 @@ def judge_generation(device: torch.device, checkpoint: Checkpoint, shards: Check
         outcome.metrics |= {"reference": str(placement), "reference_seconds": round(whole.seconds, 3)}
         _compare(outcome, streamed.transcript, whole, plan, shards, tokens, settings)
     else:
-        why = f"it needs {bytes_needed(plan) / GB:,.1f} GB of free GPU or host memory; the logits were only seen to be finite"
+        why = f"a full load needs {bytes_needed(plan) / GB:,.1f} GB of GPU or host memory, more than is free here"
         outcome.not_checked.append(NotChecked(what="streamed generation against a full load", why=why))
     outcome.findings += comparison.non_finite(whole or streamed.transcript, plan)
     outcome.texts = [

@@ -41,12 +41,19 @@ def stream(device: torch.device, shards: Checkpoint, prompts: list[list[int]], s
             streamed = run(prefetch)
         return replace(streamed, peak_bytes=peak.bytes)
 
+    if device.type != "cuda":
+        return run(True)
+    cap = settings.max_vram_gb
+    _free(device)
+    held = torch.cuda.memory_reserved(device)  # by earlier stages of this worker, and so not the model's to answer for
     for prefetch in (False,) if is_stock else (True, False):
-        with vram_cap(device, settings.max_vram_gb):
-            if streamed := if_it_fits(device, partial(measured, prefetch)):
-                return streamed
-    if settings.max_vram_gb is not None and (streamed := if_it_fits(device, partial(measured, False))):
-        return replace(streamed, needs_bytes=torch.cuda.max_memory_reserved(device))
+        with vram_cap(device, cap and cap + held / GB):
+            streamed = if_it_fits(device, partial(measured, prefetch))
+        if streamed and (cap is None or (streamed.peak_bytes or 0) <= cap * GB):
+            return streamed
+    if cap is not None and (streamed := if_it_fits(device, partial(measured, False))):
+        reserved = torch.cuda.max_memory_reserved(device) - held
+        return replace(streamed, needs_bytes=max(reserved, streamed.peak_bytes or 0))
     raise CannotRunError(f"{device} has too little free memory to stream this model, even one weight at a time")
 
 
@@ -69,8 +76,14 @@ def if_it_fits(device: torch.device, run: Callable[[], Result]) -> Result | None
         result = run()
     except torch.OutOfMemoryError:
         result = None
-    free_cached_memory(device)  # only now has the traceback let go of the tensors
+    _free(device)  # only now has the traceback let go of the tensors
     return result
+
+
+def _free(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()  # one that was cut from a large cached block would keep all of it
+        free_cached_memory(device)
 
 
 def _ours(

@@ -1,0 +1,30 @@
+"""The generation stage on two layers of 64 NVFP4 experts of 3072 x 7168, under a 4 GB cap.
+
+python benchmarks/streaming_moe.py FOLDER [--device cuda:0] [--shrink N]
+
+A layer is 2.4 GB packed and 8.5 GB decoded. FOLDER gets 5.8 GB, and LAYERPROOF_HOME as much in shards.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from streaming_models import moe, random_checkpoint
+
+from layerproof.checks.generation.judgement import judge_generation
+from layerproof.settings import Settings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--device", type=torch.device, default=torch.device("cuda:0"))
+    parser.add_argument("--shrink", type=int, default=1, help="divide the model's widths by this")
+    args = parser.parse_args()
+    checkpoint, shards = random_checkpoint(args.folder / "moe", moe(args.shrink), args.device, nvfp4=True)
+    outcome = judge_generation(args.device, checkpoint, shards, Settings(max_vram_gb=4))
+    print(outcome.model_dump_json(include={"metrics", "findings"}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

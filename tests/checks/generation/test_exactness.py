@@ -1,0 +1,141 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from layerproof.checkpoint.model import open_folder
+from layerproof.checks.generation import check_generation, refusal
+from layerproof.device.lease import release_devices
+from layerproof.nvfp4 import codec
+from layerproof.streaming.model import StreamedModel
+from layerproof.streaming.plan import make_plan
+from tests.support.checkpoints import CHECKPOINTS, HEALTHY, copy_of
+from tests.support.streaming import TINY, brief, generation_of, random_model, rewrite, sharded
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "image_size": 28,
+}
+FAMILIES = {
+    "mixtral": TINY | EXPERTS,
+    "gemma2": TINY,
+    "phi3": TINY,
+    "gpt2": {"vocab_size": 272, "n_embd": 64, "n_layer": 2, "n_head": 4},
+    "gpt_oss": TINY | EXPERTS,
+    "qwen2_moe": TINY | {"num_experts": 8, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+    "llama4_text": TINY | EXPERTS | {"intermediate_size_mlp": 128},
+    "mamba": {"vocab_size": 272, "hidden_size": 64, "num_hidden_layers": 2},  # reads its children's weights itself
+}
+
+
+def assert_exact(outcome):
+    assert outcome.findings == [] and outcome.unfinished is None
+    assert outcome.metrics["max_logit_difference"] == 0
+    assert all(text.streamed == text.reference for text in outcome.texts)
+
+
+def logits_of(folder):
+    with StreamedModel(make_plan(open_folder(folder), False, torch.float32), torch.device("cpu")) as streamed:
+        return streamed(torch.arange(60, 90)[None]).logits
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_every_real_checkpoint_equals_its_full_load(name, device):
+    assert_exact(generation_of(CHECKPOINTS / name, device))
+
+
+def test_the_stage_runs_in_the_worker(device):
+    checkpoint, shards = sharded(CHECKPOINTS / "qwen3-moe-modelopt")
+    try:
+        assert refusal(checkpoint, brief(device=device)) is None
+        outcome = check_generation(checkpoint, shards, brief(device=device, prompts=["a", "a longer one", "third"]))
+    finally:
+        release_devices()
+    assert_exact(outcome)
+    assert [text.prompt for text in outcome.texts] == ["a", "a longer one", "third"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_families_stream_as_transformers_runs_them(family, tmp_path, device):
+    folder = random_model(tmp_path, family, **FAMILIES[family])
+    assert_exact(generation_of(folder, device))
+    untouched = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    assert torch.equal(logits_of(folder), untouched(torch.arange(60, 90)[None]).logits)
+
+
+def test_a_multimodal_wrapper_streams_its_text_and_says_that_the_tower_did_not_run(tmp_path):
+    config = {
+        "text_config": TINY | {"model_type": "llama"},
+        "vision_config": VISION | {"model_type": "clip_vision_model"},
+    }
+    outcome = generation_of(random_model(tmp_path, "llava", AutoModelForImageTextToText, **config))
+    assert_exact(outcome)
+    assert any("never called" in gap.why for gap in outcome.not_checked)
+
+
+@pytest.mark.parametrize("spelling", ["native", "transformers"])
+def test_deepseek_v4_is_one_model_under_any_names(spelling, tmp_path):
+    folder = copy_of("deepseek-v4-modelopt", tmp_path)
+    plan = make_plan(open_folder(folder), False)
+
+    def respell(tensors):
+        for binding in plan.bindings.values():
+            for part in binding.parts:
+                for tensor in part.weight.tensors:
+                    if spelling == "native":
+                        name = tensor.name.removeprefix("model.").replace("embed_tokens", "embed")
+                        name = name.replace("hc_head.hc_", "hc_head_")
+                    elif binding.conversion:
+                        name = tensor.name.replace(".ffn.", ".mlp.").replace(".w1.", ".gate_proj.")
+                        name = name.replace(".w2.", ".down_proj.").replace(".w3.", ".up_proj.")
+                    else:
+                        name = binding.target.removesuffix(".weight") + tensor.name.removeprefix(part.weight.name)
+                    tensors[name] = tensors.pop(tensor.name)
+
+    assert_exact(generation_of(rewrite(folder, respell)))
+    assert torch.equal(logits_of(folder), logits_of(CHECKPOINTS / "deepseek-v4-modelopt"))
+
+
+def test_a_quantised_head_is_used_though_the_config_ties_it(tmp_path, device):
+    def quantise_head(tensors):
+        head = codec.encode(tensors["model.embed_tokens.weight"])
+        scalar = torch.tensor(head.global_scale)
+        tensors |= {"lm_head.weight": head.codes, "lm_head.weight_scale": head.scales, "lm_head.weight_scale_2": scalar}
+
+    folder = rewrite(copy_of("llama-modelopt", tmp_path), quantise_head)
+    assert_exact(generation_of(folder, device))
+    tied = logits_of(CHECKPOINTS / "llama-modelopt")
+    assert 0 < (logits_of(folder) - tied).norm() / tied.norm() < 0.15
+
+
+def test_awq_smoothing_is_applied(tmp_path):
+    """Both runs share that step, so it is held against the source, from which leaving it out moves the model."""
+
+    def drop_smoothing(tensors):
+        for name in [name for name in tensors if name.endswith("pre_quant_scale")]:
+            del tensors[name]
+
+    source = logits_of(CHECKPOINTS / "llama-bf16")
+    without = logits_of(rewrite(copy_of("llama-modelopt-awq", tmp_path), drop_smoothing))
+    assert (logits_of(CHECKPOINTS / "llama-modelopt-awq") - source).norm() < 0.5 * (without - source).norm()
+
+
+def test_stacked_nvfp4_experts_keep_their_orientation(tmp_path):
+    """Square, so that no shape gives a transposition away. ModelOpt packs GPT-OSS's along their second dimension."""
+    source = random_model(tmp_path / "source", "gpt_oss", **TINY | EXPERTS | {"intermediate_size": 64})
+    folder = random_model(tmp_path / "packed", "gpt_oss", **TINY | EXPERTS | {"intermediate_size": 64})
+    stacks = [name for name in load_file(folder / "model.safetensors") if name.endswith("_proj")]
+    packed = {name: codec.encode(load_file(folder / "model.safetensors")[name].mT) for name in stacks}
+
+    def pack(tensors):
+        for name, stack in packed.items():
+            tensors[name], tensors[f"{name}_weight_scale"] = stack.codes.mT.contiguous(), stack.scales.mT.contiguous()
+            tensors[f"{name}_weight_scale_2"] = torch.tensor(stack.global_scale)
+
+    rewrite(source, lambda tensors: tensors.update({n: codec.decode(s).mT.contiguous() for n, s in packed.items()}))
+    assert_exact(generation_of(rewrite(folder, pack)))
+    assert torch.equal(logits_of(folder), logits_of(source))

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from layerproof.streaming.divergence import diverge
+
+
+def test_the_figures_are_torchs_own():
+    torch.manual_seed(0)
+    source, truth = torch.randn(300, 50), torch.randint(50, (300,))
+    logits = source + torch.randn(300, 50)
+    kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (source, logits)))
+    found = diverge(source, logits, truth)
+    assert found.mean_kl.value == pytest.approx(kl.mean().item(), rel=1e-4)
+    assert found.p99_kl.value == pytest.approx(kl.quantile(0.99).item(), rel=1e-4)
+    assert found.top1_agreement.value == pytest.approx((source.argmax(1) == logits.argmax(1)).float().mean().item())
+    assert found.perplexity.value == pytest.approx(torch.nn.functional.cross_entropy(logits, truth).exp().item())
+    assert found.mean_kl.error == pytest.approx(kl.std().item() / 300**0.5, rel=0.5)
+
+
+def test_tokens_that_repeat_their_neighbours_do_not_shrink_the_error():
+    torch.manual_seed(0)
+    source, logits, truth = torch.randn(32, 50), torch.randn(32, 50), torch.randint(50, (32,))
+    alike = diverge(*(rows.repeat_interleave(32, 0) for rows in (source, logits, truth)))
+    kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (source, logits)))
+    assert alike.mean_kl.error == pytest.approx(kl.std().item() / 32**0.5, rel=0.25)
