@@ -53,11 +53,7 @@ def load_flex_kernel(ref: str, device: torch.device) -> FlexKernel:
 
 
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: Spans) -> torch.Tensor:
-    return attend_with(block_mask(spans), q, k, v)
-
-
-def attend_with(mask: "BlockMask", q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    output: torch.Tensor = _compiled("flex_attention")(q, k, v, block_mask=mask, enable_gqa=True)
+    output: torch.Tensor = _compiled("flex_attention")(q, k, v, block_mask=block_mask(spans), enable_gqa=True)
     return output
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -61,7 +62,7 @@ def load_code(ref: str, built_ins: Collection[str] = ()) -> Code:
     if path.exists():
         path = path.resolve()
         is_kernels_folder = (path / "metadata.json").is_file() or any(path.glob("build/*/metadata.json"))
-        module = _from_kernels_folder(path) if is_kernels_folder else _from_path(path)
+        module = _through_kernels("get_local_kernel", path).module if is_kernels_folder else _from_path(path)
         return Code(module, _local_identity(path.stem, path))
     if path.is_absolute():
         raise CannotRunError("there is no such file or folder")
@@ -83,24 +84,27 @@ def _find(package: str) -> Path | None:
 def _from_hub(repo: str, version: str | None, revision: str | None) -> Code:
     if version is None and revision is None:
         raise CannotRunError(f"there is no such folder, and a hub repo needs a version or a commit, as in {repo}@1")
+    loaded = _through_kernels("get_kernel", repo, version=None if version is None else int(version), revision=revision)
+    if loaded.repo_info is None:  # LOCAL_KERNELS has redirected it
+        return Code(loaded.module, _local_identity(repo, Path(loaded.module.__file__).parent))
+    origin, commit = f"hub repo {loaded.repo_info.repo_id}", str(loaded.repo_info.revision)
+    return Code(loaded.module, KernelIdentity(name=repo, origin=origin, version=commit))
+
+
+def _through_kernels(loader: str, source: str | Path, **options: Any) -> Any:
+    """Calls one of the `kernels` library's loaders, and returns the library's record of what it loaded."""
     import kernels
 
-    module = kernels.get_kernel(repo, version=None if version is None else int(version), revision=revision)
-    source = next(loaded.repo_info for loaded in reversed(kernels.get_loaded_kernels()) if loaded.module is module)
-    if source is None:  # LOCAL_KERNELS has redirected it
-        return Code(module, _local_identity(repo, Path(str(module.__file__)).parent))
-    return Code(module, KernelIdentity(name=repo, origin=f"hub repo {source.repo_id}", version=str(source.revision)))
+    def load() -> list[kernels.LoadedKernel]:
+        module = getattr(kernels, loader)(source, **options)
+        return [loaded for loaded in kernels.get_loaded_kernels() if loaded.module is module]
 
-
-def _from_kernels_folder(folder: Path) -> ModuleType:
-    import kernels
-
-    module = kernels.get_local_kernel(folder)
-    if not Path(str(module.__file__)).is_relative_to(folder):
-        # `kernels` keeps modules by the id in metadata.json, and has handed back another folder's.
-        _forget(module.__name__)
-        module = kernels.get_local_kernel(folder)
-    return module
+    records = load()
+    if len(records) > 1 and records[-1].metadata.digest is None:
+        # It keeps modules by the id in metadata.json, and has handed back another folder's.
+        _forget(records[-1].metadata.id)
+        records = load()
+    return records[-1]
 
 
 def _from_path(path: Path) -> ModuleType:

@@ -1,0 +1,166 @@
+"""Wrong MLA kernels, each a textbook decode with one step replaced."""
+
+import ctypes
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerproof.backends.mla import KEY_DIM, PAGE, VALUE_DIM
+from layerproof.report.rules.kernels import KERNEL_CRASHED, KERNEL_HUNG, KERNEL_UNREPEATABLE
+from layerproof.selftest.kernels.specimen import Specimen
+
+STALL_SECONDS = 60  # a hang that ends by itself, in case whoever should kill it has died
+
+
+def _same(value: Any, *_: Any) -> Any:
+    return value
+
+
+def _pages(cache: Tensor, table: Tensor, length: int) -> Tensor:
+    """Whole pages, padding and all, as [keys, KEY_DIM]."""
+    return cache[table[: math.ceil(length / PAGE)].long()].flatten(0, 2)
+
+
+def _weighted(scores: Tensor, values: Tensor) -> Tensor:
+    return scores.softmax(-1).nan_to_num().bfloat16().float() @ values
+
+
+@dataclass(frozen=True)
+class Textbook:
+    queries: Callable[[Tensor], Tensor] = _same
+    table: Callable[[Tensor], Tensor] = _same
+    lengths: Callable[[list[int]], list[int]] = _same
+    scale: Callable[[float | None], float] = lambda given: given or KEY_DIM**-0.5
+    keys: Callable[[Tensor, int], Tensor] = lambda pages, length: pages[:length]
+    values: Callable[[Tensor], Tensor] = lambda keys: keys[:, :VALUE_DIM]
+    causal: Callable[[bool], bool] = _same
+    first_horizon: Callable[[int, int], int] = lambda length, queries: length - queries  # the first query's last key
+    scores: Callable[[Tensor], Tensor] = _same
+    weighted: Callable[[Tensor, Tensor], Tensor] = _weighted
+    out: Callable[[Tensor, int], Tensor] = _same  # also given the number of the call with this metadata
+    lse: Callable[[Tensor], Tensor] = _same
+
+    def get_mla_metadata(self, lengths: Tensor, *_: int) -> tuple[list[int], Iterator[int]]:
+        return self.lengths(lengths.tolist()), itertools.count(1)
+
+    def flash_mla_with_kvcache(self, *args: Any, softmax_scale: float | None, causal: bool) -> tuple[Tensor, Tensor]:
+        q, cache, table, _, _, lengths, calls = args
+        q, table, count = self.queries(q).float(), self.table(table), q.shape[1]
+        outs, lses = [], []
+        for sequence, length in enumerate(lengths):
+            keys = self.keys(_pages(cache, table[sequence], length), length).float()
+            scores = self.scores(q[sequence] @ keys.T * self.scale(softmax_scale))  # [queries, heads, keys]
+            horizon = torch.full((count, 1, 1), length - 1, device=q.device)
+            if self.causal(causal):
+                horizon = self.first_horizon(length, count) + torch.arange(count, device=q.device).view(-1, 1, 1)
+            scores = scores.masked_fill(torch.arange(len(keys), device=q.device) > horizon, -math.inf)
+            outs.append(self.weighted(scores, self.values(keys)))
+            lses.append(scores.logsumexp(-1).T)
+        lse = torch.stack(lses)
+        return self.out(torch.stack(outs), next(calls)).bfloat16(), self.lse(lse.where(lse != -math.inf, math.inf))
+
+
+@dataclass(frozen=True)
+class FirstLengths:
+    """Remembers the lengths that it first saw for each size of batch and of cache."""
+
+    seen: dict[tuple[int, int], list[int]] = field(default_factory=dict)
+
+    def __call__(self, lengths: list[int]) -> list[int]:
+        return self.seen.setdefault((len(lengths), sum(lengths)), lengths)
+
+
+def _zeroed(dimension: int, start: int) -> Callable[..., Tensor]:
+    def zero(tensor: Tensor, *_: int) -> Tensor:
+        doomed = torch.arange(tensor.shape[dimension], device=tensor.device)[start:]
+        return tensor.index_fill(dimension, doomed, 0)
+
+    return zero
+
+
+def _unshifted(scores: Tensor, values: Tensor) -> Tensor:
+    return (scores.exp() @ values) / scores.exp().sum(-1, keepdim=True).clamp(min=1e-30)
+
+
+def _splits_averaged(scores: Tensor, values: Tensor) -> Tensor:
+    parts = [_weighted(*part) for part in zip(scores.split(4096, -1), values.split(4096), strict=True)]
+    return torch.stack(parts).mean(0)
+
+
+def _summed_in_bf16(scores: Tensor, values: Tensor) -> Tensor:
+    total = _weighted(scores[..., :0], values[:0])
+    for weights, tile in zip(scores.softmax(-1).nan_to_num().split(16, -1), values.split(16), strict=True):
+        total = (total + weights @ tile).bfloat16().float()
+    return total
+
+
+def _raced(out: Tensor, call: int) -> Tensor:
+    if call % 100 == 0:
+        out[-1, -1, -1, :32] = 0
+    return out
+
+
+def _segfault(q: Tensor) -> Tensor:
+    ctypes.string_at(0)
+    return q
+
+
+def _stall(q: Tensor) -> Tensor:
+    if q.is_cuda:
+        torch.cuda._sleep(STALL_SECONDS * 10**9)  # in clock cycles
+    else:
+        time.sleep(STALL_SECONDS)
+    return q
+
+
+def _fp8(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float8_e4m3fn).float()
+
+
+SPECIMENS = [
+    Specimen("a textbook decode", Textbook(), caught_by=None),
+    Specimen("ignores q", Textbook(queries=torch.zeros_like)),
+    Specimen("ignores the rotary part", Textbook(queries=_zeroed(3, VALUE_DIM))),
+    Specimen("gives every sequence the first one's q", Textbook(queries=lambda q: q[:1].expand_as(q))),
+    Specimen("gives every query the last one's q", Textbook(queries=lambda q: q[:, -1:].expand_as(q))),
+    Specimen("reads pages in order", Textbook(table=lambda table: table.sort().values)),
+    Specimen("overflows a 32-bit page offset", Textbook(table=lambda table: table % (2**31 // (PAGE * KEY_DIM)))),
+    Specimen("drops the last key", Textbook(lengths=lambda all_: [n - (n > 1) for n in all_])),
+    Specimen("drops the last, partial page", Textbook(lengths=lambda all_: [n // PAGE * PAGE or n for n in all_])),
+    Specimen("stops at 16,384 keys", Textbook(lengths=lambda all_: [min(n, 16384) for n in all_])),
+    Specimen("uses the first sequence's length", Textbook(lengths=lambda all_: all_[:1] * len(all_))),
+    Specimen("keeps stale metadata", Textbook(lengths=FirstLengths())),
+    Specimen("multiplies dirty padding by zero", Textbook(keys=_same)),
+    Specimen("keeps the cache in fp8", Textbook(keys=lambda pages, length: _fp8(pages[:length]))),
+    Specimen("takes values from the wrong end", Textbook(values=lambda keys: keys[:, -VALUE_DIM:])),
+    Specimen("scales by the value's size", Textbook(scale=lambda given: given or VALUE_DIM**-0.5)),
+    Specimen("ignores softmax_scale", Textbook(scale=lambda _: KEY_DIM**-0.5)),
+    Specimen("ignores causal", Textbook(causal=lambda _: False)),
+    Specimen("is always causal", Textbook(causal=lambda _: True)),
+    Specimen("aligns causal at the top left", Textbook(first_horizon=lambda length, queries: 0)),
+    Specimen("leaks one future key", Textbook(first_horizon=lambda length, queries: length - queries + 1)),
+    Specimen("rounds scores to bf16", Textbook(scores=lambda scores: scores.bfloat16().float())),
+    Specimen("caps scores at 50", Textbook(scores=lambda scores: scores.clamp(max=50))),
+    Specimen("does not subtract the largest score", Textbook(weighted=_unshifted)),
+    Specimen("averages its splits", Textbook(weighted=_splits_averaged)),
+    Specimen("sums in bf16", Textbook(weighted=_summed_in_bf16)),
+    Specimen("gives NaN for a row with no keys", Textbook(weighted=lambda scores, v: scores.softmax(-1) @ v)),
+    Specimen("skips heads past 64", Textbook(out=_zeroed(2, 64))),
+    Specimen("is 2% too large", Textbook(out=lambda out, _: out * 1.02)),
+    Specimen("races once in 100 calls", Textbook(out=_raced)),
+    Specimen("drifts in its last bits", Textbook(out=lambda out, n: out * (1 + n % 2 * 1e-4)), KERNEL_UNREPEATABLE),
+    Specimen("gives the LSE in base 2", Textbook(lse=lambda lse: lse / math.log(2))),
+    Specimen("gives the LSE in bf16", Textbook(lse=lambda lse: lse.bfloat16().float())),
+    Specimen("lays the LSE out by query", Textbook(lse=lambda lse: lse.mT.reshape(lse.shape))),
+    Specimen("gives an empty row an LSE of -inf", Textbook(lse=lambda lse: lse.where(lse.isfinite(), -math.inf))),
+    Specimen("raises", Textbook(queries=lambda q: q.view(7, 11, -1)), KERNEL_CRASHED),
+    Specimen("segfaults", Textbook(queries=_segfault), KERNEL_CRASHED),
+    Specimen("corrupts the CUDA context", Textbook(table=lambda table: table + 10**6), KERNEL_CRASHED, gpu_only=True),
+    Specimen("hangs", Textbook(queries=_stall), KERNEL_HUNG),
+]

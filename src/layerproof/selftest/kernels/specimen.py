@@ -1,0 +1,15 @@
+"""A kernel written to be wrong in one way, or to be right in an unusual one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from layerproof.report.findings import Rule
+from layerproof.report.rules.kernels import KERNEL_MISMATCH
+
+
+@dataclass(frozen=True)
+class Specimen:
+    name: str
+    code: Any  # what the stage's kernel record wraps
+    caught_by: Rule | None = KERNEL_MISMATCH  # None for a right one
+    gpu_only: bool = False

@@ -1,0 +1,102 @@
+"""Each specimen sits its stage's real exam, up to its first fault."""
+
+import functools
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from layerproof.backends import flex as flex_backend
+from layerproof.backends.attention import AttentionKernel
+from layerproof.backends.linear import LinearKernel
+from layerproof.backends.mla import MlaKernel
+from layerproof.backends.refs import built_in
+from layerproof.checks.kernels.attention import Climb
+from layerproof.checks.kernels.case import Exam
+from layerproof.checks.kernels.runner import Sitting
+from layerproof.checks.kernels.stage import exams_of
+from layerproof.device.lease import lease
+from layerproof.device.worker import Worker
+from layerproof.errors import CannotRunError
+from layerproof.report.findings import Rule
+from layerproof.report.rules.kernels import KERNEL_HUNG
+from layerproof.selftest.kernels import attention, flex, linear, mla
+from layerproof.selftest.trial import Trial
+from layerproof.settings import Settings
+from layerproof.settings.kernels import KernelSettings
+from layerproof.stages import Stage
+
+# MLA comes last, since its crashes cost the worker all that it has compiled.
+SPECIMENS = {
+    Stage.ATTENTION: attention.SPECIMENS,
+    Stage.FLEX: flex.SPECIMENS,
+    Stage.LINEAR: linear.SPECIMENS,
+    Stage.MLA: mla.SPECIMENS,
+}
+PATIENCE_SECONDS = 5.0  # for the specimen that is known to hang
+
+
+def kernel_trials(settings: Settings, areas: Collection[str] = tuple(SPECIMENS)) -> Iterator[Trial]:
+    """The kernels that the settings choose come first in each area, as healthy controls."""
+    settings = settings.model_copy(update={"kernels": settings.kernels.model_copy(update={"reuse": False})})
+    for stage in (stage for stage in SPECIMENS if stage in areas):
+        with lease(settings.device) as worker:
+            trials = list(_trials_of(stage, worker, settings))
+        yield from trials
+
+
+def _trials_of(stage: Stage, worker: Worker, settings: Settings) -> Iterator[Trial]:
+    exams = [
+        replace(exam, cases=[case for case in exam.cases if not isinstance(case, Climb)])
+        for exam in exams_of(stage, settings, worker.device.is_cuda)
+    ]
+    for exam in exams:
+        yield _trial(worker, exam, settings.kernels, None)
+    for specimen in SPECIMENS[stage]:
+        if specimen.gpu_only and not worker.device.is_cuda:
+            yield Trial(stage, specimen.name, planted=True, ok=None, detail="needs a GPU")
+            continue
+        limits = settings.kernels
+        if specimen.caught_by is KERNEL_HUNG:
+            limits = limits.model_copy(update={"timeout_seconds": PATIENCE_SECONDS})
+        exam = replace(exams[0], load=functools.partial(_load, stage), ref=specimen.name)
+        yield _trial(worker, exam, limits, specimen.caught_by)
+
+
+def _trial(worker: Worker, exam: Exam, settings: KernelSettings, expected: Rule | None) -> Trial:
+    planted = expected is not None
+    try:
+        sitting = Sitting(worker, exam, settings)
+    except CannotRunError as error:
+        return Trial(exam.stage, exam.ref, planted, None, str(error))
+    trial = functools.partial(Trial, exam.stage, sitting.identity.name, planted)
+    shares, skipped = [], []
+    for attempt in sitting.attempts():
+        result = attempt.result
+        if attempt.unfinished:
+            return trial(None, attempt.unfinished)
+        if result.failed or (expected and result.rule):
+            caught = expected is not None and result.rule == expected.name
+            return trial(caught, f"{result.rule} in {attempt.case}" + ("" if caught else f": {result.detail}"))
+        if result.skipped:
+            skipped.append(f"{attempt.case} did not run: {result.skipped}")
+        else:
+            shares.append(result.badness)
+    if skipped and (planted or not shares):  # the case that would have caught it may be among them
+        return trial(None, skipped[0])
+    return trial(not planted, f"passed {len(shares)} cases with at most {max(shares):.0%} of the allowance")
+
+
+def _load(stage: Stage, name: str, device: torch.device) -> Any:
+    """In the worker."""
+    code, identity = next(specimen.code for specimen in SPECIMENS[stage] if specimen.name == name), built_in(name)
+    match stage:
+        case Stage.ATTENTION:
+            return AttentionKernel(identity, code)
+        case Stage.FLEX:
+            return replace(flex_backend.load_flex_kernel(flex_backend.NAME, device), identity=identity, attend=code)
+        case Stage.LINEAR:
+            return LinearKernel(identity, code.SCHEME, repeatable=True, code=code)
+        case _:
+            return MlaKernel(identity, repeatable=True, code=code)

@@ -1,0 +1,113 @@
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from layerproof.backends import mla
+from layerproof.backends.digest import digest_of
+from layerproof.backends.linear import load_linear_kernel
+from layerproof.backends.mla import load_mla_kernel
+from layerproof.backends.refs import load_code
+from layerproof.errors import CannotRunError
+from layerproof.settings.kernels import KernelSettings
+from tests.support.kernels import RIGHT_MLA, write_file, write_kernels_folder
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def test_a_module_in_the_current_folder(tmp_path, monkeypatch):
+    write_file(tmp_path, "ANSWER = 1", "kernel_beside_me")
+    monkeypatch.chdir(tmp_path)
+    code = load_code("kernel_beside_me")
+    assert code.module.ANSWER == 1
+    assert code.identity.origin == f"module at {tmp_path / 'kernel_beside_me.py'}"
+
+
+def test_two_folders_with_one_id_give_their_own_code(tmp_path):
+    first, second = (load_code(write_kernels_folder(tmp_path / name, f"ANSWER = '{name}'")) for name in "ab")
+    assert (first.module.ANSWER, second.module.ANSWER) == ("a", "b")
+    assert first.identity.version != second.identity.version
+
+
+def test_a_redirected_hub_repo_is_named_by_what_was_loaded(tmp_path, monkeypatch):
+    folder = write_kernels_folder(tmp_path / "copy", "ANSWER = 'copy'")
+    monkeypatch.setenv("LOCAL_KERNELS", f"someone/decode={folder}")
+    code = load_code("someone/decode@1")
+    assert code.module.ANSWER == "copy"
+    assert code.identity.origin == f"folder {folder}"
+
+
+def test_the_digest_follows_imports_and_variables(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = "import os\ndef run():\n    import its_neighbour\n    return os.getenv('ITS_TILE')"
+    kernel = Path(write_file(tmp_path, source))
+    write_file(tmp_path, "TILE = 1", "its_neighbour")
+    digests = [digest_of(kernel)]
+    write_file(tmp_path, "x = 1", "unrelated")
+    monkeypatch.setenv("UNRELATED", "1")
+    assert digest_of(kernel) == digests[0]
+    write_file(tmp_path, "TILE = 2", "its_neighbour")
+    digests.append(digest_of(kernel))
+    monkeypatch.setenv("ITS_TILE", "3")
+    assert len({*digests, digest_of(kernel)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("ref", "reason"),
+    [
+        ("tritn", "Did you mean 'triton'?"),
+        ("someone/kernel", "needs a version or a commit, as in someone/kernel@1"),
+        ("/nowhere/kernel.py", "no such file or folder"),
+        ("scaled-mm", "needs a Blackwell GPU"),
+        ("json", "does not define SCHEME or prepare"),
+        ("json.nothing", "No module named 'json.nothing'"),
+    ],
+)
+def test_a_ref_that_cannot_load_says_why(ref, reason):
+    with pytest.raises(CannotRunError, match=f"The linear kernel '{ref}' cannot be loaded") as caught:
+        load_linear_kernel(ref, CPU)
+    assert reason in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("SCHEME = 'W8A8'\nprepare = print", "'W8A8', not 'W4A16' or 'W4A4'"),
+        ("SCHEME = 'W4A4'\nprepare = print\nunavailable = 'no {}'.format", "no cpu"),
+        ("import sys\nsys.exit('needs a licence')", "needs a licence"),
+        ("def (", "SyntaxError"),
+    ],
+)
+def test_a_file_that_cannot_load_says_why(tmp_path, source, reason):
+    with pytest.raises(CannotRunError, match=reason):
+        load_linear_kernel(write_file(tmp_path, source), CPU)
+
+
+def test_paths_are_made_absolute_and_names_are_left(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert KernelSettings(mla="./mine").mla == str(tmp_path / "mine")
+    assert KernelSettings(mla="someone/decode@1").mla == "someone/decode@1"
+
+
+class TestAutoOnHopper:
+    @pytest.fixture(autouse=True)
+    def hopper(self, monkeypatch):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        yield
+        load_mla_kernel.cache_clear()
+
+    def test_takes_the_first_flash_mla_that_loads(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(mla, "FLASH_MLA_REFS", ("absent_flash_mla", write_file(tmp_path, RIGHT_MLA, "second")))
+        assert load_mla_kernel("auto", torch.device("cuda")).identity.name == "second"
+
+    def test_never_swaps_in_the_portable_kernel(self, monkeypatch):
+        monkeypatch.setattr(mla, "FLASH_MLA_REFS", ("absent_flash_mla", "someone/absent@1"))
+        with pytest.raises(CannotRunError, match=r"no absent_flash_mla module.*someone/absent@1 gave.*portable"):
+            load_mla_kernel("auto", torch.device("cuda"))

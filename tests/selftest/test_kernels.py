@@ -1,0 +1,20 @@
+import pytest
+
+from layerproof.selftest.kernels import kernel_trials
+from layerproof.selftest.kernels.mla import SPECIMENS
+from layerproof.settings import Settings
+
+# What a machine may lack: a GPU, or the memory for a cache of 4 GB.
+MAY_NOT_RUN = {"corrupts the CUDA context", "overflows a 32-bit page offset"}
+
+
+@pytest.mark.parametrize("area", ["attention", "flex", "linear", "mla"])
+def test_every_wrong_kernel_is_caught_and_every_right_one_passes(area, device):
+    trials = list(kernel_trials(Settings(device=device, kernels={"repeats": 100}), [area]))
+    excused = MAY_NOT_RUN if device == "cpu" else ()
+    assert [trial for trial in trials if not (trial.ok or (trial.ok is None and trial.name in excused))] == []
+    assert {(trial.area, trial.planted) for trial in trials} == {(area, True), (area, False)}
+
+
+def test_there_are_at_least_twenty_wrong_mla_kernels():
+    assert len({specimen.name for specimen in SPECIMENS if specimen.caught_by}) >= 20

@@ -1,0 +1,34 @@
+"""Users' kernels, written to disk in each of the forms that a REF can name."""
+
+import json
+from textwrap import dedent
+
+RIGHT_MLA = "from layerproof.backends.builtin.portable_mla import flash_mla_with_kvcache, get_mla_metadata\n"
+
+
+def mla_source(body, parameters=""):
+    """A kernel that runs `body` after the portable one has set `out` and `lse`."""
+    head = f"""
+        import os, time, torch
+        from layerproof.backends.builtin import portable_mla
+        from layerproof.backends.builtin.portable_mla import get_mla_metadata
+
+        def flash_mla_with_kvcache(q, *args, {parameters} **options):
+            out, lse = portable_mla.flash_mla_with_kvcache(q, *args, **options)
+    """
+    return dedent(head) + "".join(f"    {line}\n" for line in [*body.splitlines(), "return out, lse"])
+
+
+def write_file(folder, source, name="kernel"):
+    path = folder / f"{name}.py"
+    path.write_text(source)
+    return str(path)
+
+
+def write_kernels_folder(folder, source, backend="cpu"):
+    """As `kernels.get_local_kernel` takes it. Every one has the same id, as copies of a template would."""
+    folder.mkdir(parents=True)
+    (folder / "__init__.py").write_text(source)
+    metadata = {"name": "mine", "id": "_mine_1", "version": 1, "license": "MIT", "python-depends": []}
+    (folder / "metadata.json").write_text(json.dumps(metadata | {"backend": {"type": backend}}))
+    return str(folder)
