@@ -8,7 +8,7 @@ from typing import Any
 MAX_COUNT = 10_000  # of layers or of a layer's experts; a larger one is no real count and is not believed
 
 # Keys that give a number of leading or trailing layers which are built differently.
-_LEADING = re.compile(r"first_k_dense|dense_layers|hash_layers|layer_start")
+_LEADING = re.compile(r"first_k_dense|dense_layers|hash_layers|layer\w*_(start|end)")
 _TRAILING = re.compile(r"kv_shared_layers")
 # Keys that make every nth layer different.
 _PERIODIC = re.compile(r"(layer|attention|attn|moe|sparse)\w*_(period|interval|freq|step)$")
@@ -22,6 +22,10 @@ class Architecture:
         self.family = str(config.get("model_type"))
         # A decoder's own count comes first: encoder-decoder families keep the encoder's in num_hidden_layers.
         self.layers = self.count("decoder_layers", "num_layers", "num_hidden_layers", "n_layer", "n_layers")
+        if isinstance(types := config.get("layers_block_type"), list):
+            self.layers = self.layers or len(types)
+        if self.family == "dory":  # counts a layer's attention and its MLP as two
+            self.layers //= 2
         self.mtp_layers = self.count(
             "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers", "n_mtp_layers"
         )
@@ -38,6 +42,12 @@ class Architecture:
     def count(self, *keys: str) -> int:
         count = self.size(*keys)
         return count if count <= MAX_COUNT else 0
+
+    def borrows_keys(self, layer: int) -> bool:
+        match self.config.get("kv_source_layers"):
+            case list(sources) if layer < len(sources):
+                return bool(sources[layer] != layer)
+        return self.layers - self.size("num_kv_shared_layers") <= layer < self.layers
 
     def kind_of(self, layer: int) -> Hashable:
         """Equal for two decoder layers unless something in the config could set them apart, as in a hybrid."""

@@ -10,7 +10,8 @@ KNOWN_FAMILIES = frozenset(
     llama llama4_text mistral mixtral ministral3 phi3 smollm3 granite olmo2 olmo3 olmoe cohere cohere2 seed_oss gpt_oss
     qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next qwen2_5_vl_text qwen3_vl_text qwen3_vl_moe_text qwen3_5_text
     qwen3_5_moe_text gemma gemma2 gemma3_text glm4 glm4_moe glm4_moe_lite glm4v_moe_text minimax_m2
-    deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 kimi_k2
+    deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 kimi_k2 glm_moe_dsa
+    apertus arcee ernie4_5 ernie4_5_moe exaone4 granitemoe olmo phi phimoe stablelm starcoder2
     """.split()  # noqa: SIM905
 )
 
@@ -29,6 +30,8 @@ def declared_shapes(architecture: Architecture) -> Shapes:
         **{f"self_attn.{leaf}": allowed for leaf, allowed in _attention(architecture).items()},
     }
     dense = architecture.size("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size")
+    if architecture.config.get("block_auto_adjust_ff_dim"):  # LFM2 derives the width from that figure
+        dense = 0
     expert = architecture.size("moe_intermediate_size", "intermediate_size")
     shared = architecture.size("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
     shared = shared or expert * (
@@ -50,8 +53,8 @@ def _attention(architecture: Architecture) -> Shapes:
     groups, o_rank = size("o_groups"), size("o_lora_rank")
     return {
         "q_proj": [(heads * key, hidden), (2 * heads * key, hidden)],  # twice with an output gate
-        "k_proj": [(kv_heads * key, hidden)],
-        "v_proj": [(kv_heads * value, hidden)],
+        "k_proj": [(0 if kv_rank else kv_heads * key, hidden)],
+        "v_proj": [(0 if kv_rank else kv_heads * value, hidden)],
         "qkv_proj": [(heads * key + kv_heads * (key + value), hidden)],
         "o_proj": [(hidden, heads * value)],
         "q_a_proj": [(q_rank, hidden)],

@@ -69,8 +69,7 @@ def _unequal_scales(
             values = [reading.multiplier for reading in readings]
             # A scale that is wrong in itself has its own finding.
             if all(reading.is_plausible for reading in readings) and max(values) > min(values) * (1 + SAME_WITHIN):
-                odd_first = sorted(readings[::-1], key=lambda reading: values.count(reading.multiplier))
-                odd = odd_first[:1] if values.count(odd_first[-1].multiplier) > 1 else odd_first
+                odd = [reading for reading in reversed(readings) if values.count(reading.multiplier) == 1]
                 unequal.append((max(values) / min(values), [reading.name for reading in odd]))
     if not unequal:
         return

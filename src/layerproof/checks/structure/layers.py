@@ -21,10 +21,12 @@ def layer_count(survey: Survey) -> Results:
     if survey.has_blind_spot:
         return
     declared = survey.architecture.layers
-    if not declared:
-        yield NotChecked(what="whether the last layers are absent", why="config.json gives no num_hidden_layers")
+    if survey.decoder not in survey.layers and any(map(_is_numbered_text_weight, survey.roles)):
+        yield NotChecked(what="whether any layer is absent", why="it is not plain from their names which are layers")
+        return
     yield from rules.MISSING_LAYER.over(_absent_layers(survey))
     if not declared:
+        yield NotChecked(what="whether the last layers are absent", why="config.json gives no num_hidden_layers")
         return
 
     present = survey.layers.get(survey.decoder, {})
@@ -91,15 +93,16 @@ def _absent_layers(survey: Survey) -> Iterator[Case]:
     towers = [stack for stack in stacks if VISION.search(stack)]
     for stack in sorted(stacks | {survey.decoder}):
         present = survey.layers.get(stack, {})
-        if stack == survey.decoder:
-            count = survey.architecture.layers if present or not stacks - {*towers} else 0
-        else:
-            count = _vision_depth(survey) if towers == [stack] else 0
+        count = survey.architecture.layers if stack == survey.decoder else _vision_depth(survey) * (towers == [stack])
         count = count or 1 + max(present, default=-1)
         first = min(present) if "mtp" in stack else 0  # some number them on from the decoder's last
         for number in range(first, min(count, MAX_COUNT)):
             if number not in present:
                 yield Case(f"{_stem(survey, stack)}.{number}", f"is absent; there should be {count:,} such layers")
+
+
+def _is_numbered_text_weight(name: str) -> bool:
+    return any(part.isdecimal() for part in name.split(".")) and not VISION.search(name)
 
 
 def _vision_depth(survey: Survey) -> int:

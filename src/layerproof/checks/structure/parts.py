@@ -34,8 +34,13 @@ BLOCK_NAMES = frozenset({"self_attn", "mlp", "experts", "*", "shared_expert", "s
 CORE_NORMS = frozenset({"input_layernorm", "post_attention_layernorm", "q_a_layernorm", "kv_a_layernorm", "q_norm"})
 CORE_BLOCKS = frozenset({"self_attn", "mlp", "weight"})
 
-# Quantisers' by-products, buffers that loaders rebuild, and RWKV's extra norm in its first layer.
-_OPTIONAL = re.compile(r"[qkv]_(scale|bias|zero_point)$|\.(weight|input|output)_(?!l|n|p)|quantizer|inv_freq|pre_ln")
+# What some families leave out of their first layer, with nothing in the config to say so.
+FIRST_LAYER_LACKS = {"modernbert-decoder": "input_layernorm", "zaya": "router_states_scale"}
+
+# Quantisers' by-products, buffers that loaders rebuild, and extras that one layer alone has (RWKV, GPT-NeoX-Japanese).
+_OPTIONAL = re.compile(
+    r"[qkv]_(scale|bias|zero_point)$|\.(weight|input|output)_(?!l|n|p)|quantizer|inv_freq|pre_ln|dense_bias"
+)
 _ROUTER = re.compile(r"gate$|gating|rout")
 
 
@@ -53,7 +58,8 @@ def absent_parts(survey: Survey) -> Results:
     if survey.has_blind_spot or survey.checkpoint.foreign_dialect:
         return
     cases: dict[str, tuple[Case, Severity]] = {}
-    for (_, path), peers in _nodes(survey).items():
+    for (_, path), group in _nodes(survey).items():
+        peers = [node for node in group if not _borrows_keys(survey, node)]
         for case, severity in _against_peers(survey, peers):
             cases[case.tensor] = case, severity
         if _usual(path.rpartition(".")[2]) in BLOCK_NAMES:
@@ -93,7 +99,7 @@ def _against_peers(survey: Survey, peers: list[Node]) -> Iterator[tuple[Case, Se
     variants: dict[frozenset[str], list[Node]] = {}
     for node in peers:
         variants.setdefault(frozenset(node.children), []).append(node)
-    if len(variants) == 1:
+    if len(variants) < 2:
         return
     kinds = {children: Counter(_kind(survey, node) for node in nodes) for children, nodes in variants.items()}
     layers = {children: {node.role.layer for node in nodes} for children, nodes in variants.items()}
@@ -103,12 +109,19 @@ def _against_peers(survey: Survey, peers: list[Node]) -> Iterator[tuple[Case, Se
             kind = _kind(survey, node)
             for other in fuller:
                 absent = {_usual(child) for child in other - children}
+                if absent == {FIRST_LAYER_LACKS.get(survey.architecture.family)} and node.role.layer == 0:
+                    break
                 is_certain = absent <= CORE_NORMS or absent <= CORE_BLOCKS or node.role.layer in layers[other]
                 if is_certain or kinds[other][kind] >= kinds[children][kind]:
                     severity: Severity = "error" if is_certain or kinds[children][kind] == 1 else "warning"
                     detail = f"is absent, though {variants[other][0].name} has its like"
                     yield from ((Case(f"{node.name}.{child}", detail), severity) for child in sorted(other - children))
                     break
+
+
+def _borrows_keys(survey: Survey, node: Node) -> bool:
+    """An attention block that uses an earlier layer's keys and values has no weights for them."""
+    return "q_proj" in node.matrices and survey.architecture.borrows_keys(node.role.layer or 0)
 
 
 def _kind(survey: Survey, node: Node) -> Hashable:
@@ -129,16 +142,10 @@ def _against_forms(survey: Survey, node: Node) -> list[str]:
 
 def _is_short_by_design(survey: Survey, node: Node) -> bool:
     config = survey.architecture.config
-    if node.matrices == {"up_proj", "down_proj"}:  # an MLP without a gate, or with it inside up_proj
-        shapes = [
-            weight.shape for child in node.children if (weight := survey.checkpoint.weights.get(f"{node.name}.{child}"))
-        ]
-        is_gated = config.get("mlp_hidden_act", config.get("hidden_act")) in ("silu", "swiglu", "gelu_pytorch_tanh")
-        return not is_gated or len({tuple(sorted(shape)) for shape in shapes}) > 1
-    if node.matrices == {"q_proj", "o_proj"}:
-        return (node.role.layer or 0) >= survey.architecture.layers - survey.architecture.size(
-            "num_kv_shared_layers"
-        ) > 0 and bool(config.get("num_kv_shared_layers"))
+    if node.matrices == {"up_proj", "down_proj"}:  # an MLP without a gate, or with the gate inside up_proj
+        weights = (survey.checkpoint.weights.get(f"{node.name}.{child}") for child in node.children)
+        is_gated = config.get("mlp_hidden_act", config.get("hidden_act")) in ("silu", "swiglu")
+        return not is_gated or len({frozenset(weight.shape) for weight in weights if weight}) > 1
     return node.matrices == {"q_proj", "k_proj", "o_proj"} and bool(config.get("attention_k_eq_v"))
 
 

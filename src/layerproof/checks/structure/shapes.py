@@ -18,6 +18,9 @@ def shapes(survey: Survey) -> Results:
         peers.setdefault(_peer_group(survey, survey.roles[weight.name]), []).append(weight)
     declared = declared_shapes(survey.architecture)
     is_known = survey.architecture.family in KNOWN_FAMILIES
+    fitting = {
+        part for weight in survey.sound if weight.shape in declared.get(part := survey.roles[weight.name].part, ())
+    }
     cases: dict[str, tuple[Case, Severity]] = {}
     unvouched = []
     for group in peers.values():
@@ -28,7 +31,8 @@ def shapes(survey: Survey) -> Results:
             allowed = [(experts, *shape[::order]) for shape in allowed for order in (1, -1)]
         misfits = [weight for weight in group if allowed and weight.shape not in allowed]
         is_certain = len(misfits) < len(group) or (is_known and not survey.is_mtp(role))
-        for weight in misfits:
+        # Where the formula fits layers of another kind, several of this kind that agree are built so on purpose.
+        for weight in () if not is_certain and len(misfits) > 1 and role.part in fitting else misfits:
             detail = f"is {list(weight.shape)}, but config.json makes it {list(allowed[0])}"
             cases[weight.name] = Case(weight.name, detail), "error" if is_certain else "warning"
         if not allowed or not is_certain:
@@ -59,7 +63,7 @@ def _against_partners(survey: Survey, weights: list[Weight]) -> Iterator[Case]:
     by_role = {survey.roles[weight.name]: weight for weight in survey.sound}
     for weight in weights:
         role = survey.roles[weight.name]
-        if role.leaf == "bias" and len(weight.shape) == 1:
+        if weight.name.endswith(".bias") and len(weight.shape) == 1:
             owner = by_role.get(role._replace(part=role.part.removesuffix(".bias")))
             if owner and len(owner.shape) in (1, 2) and weight.shape[0] not in owner.shape:
                 yield Case(weight.name, f"is {list(weight.shape)}, but its weight is {list(owner.shape)}")

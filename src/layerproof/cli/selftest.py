@@ -1,0 +1,94 @@
+"""`layerproof selftest`: plant each known fault, and show that this installation catches it."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.text import Text
+
+from layerproof.cli.flags import DeviceFlags
+from layerproof.errors import UsageError, suggest
+from layerproof.report.record import EXIT_CODES
+from layerproof.selftest.trial import Trial
+from layerproof.stages import KERNEL_STAGES
+
+# By whether a fault was planted, and whether all went as it should.
+RESULTS = {
+    (True, True): ("caught", "green"),
+    (True, False): ("MISSED", "bold red"),
+    (False, True): ("passed", "green"),
+    (False, False): ("ALARM", "bold red"),
+}
+NOT_RUN = ("not run", "yellow")
+RESULT_WIDTH, NAME_WIDTH = 8, 42
+REPORT = "selftest.json"
+
+
+def selftest(
+    *,
+    only: Annotated[
+        list[str] | None, Parameter(help="Run only this area, such as files, source or mla. Repeatable.")
+    ] = None,
+    flags: DeviceFlags | None = None,
+) -> int:
+    """Plant every known fault in small checkpoints and kernels, and show which are caught. Needs no network."""
+    from itertools import chain
+
+    from pydantic import TypeAdapter
+
+    from layerproof.checks.preflight import preflight
+    from layerproof.cli.output import print_lines, text_width
+    from layerproof.device.lease import release_devices
+    from layerproof.selftest.checkpoints import AREAS, checkpoint_trials
+    from layerproof.selftest.kernels import kernel_trials
+
+    settings = (flags or DeviceFlags()).settings()
+    areas = _chosen(only, [*AREAS, *KERNEL_STAGES])
+    preflight(settings)
+    stages = [stage for stage in KERNEL_STAGES if stage in areas]
+    kernels = kernel_trials(settings.model_copy(update={"stages": stages})) if stages else ()
+    trials: list[Trial] = []
+    try:
+        for trial in chain(checkpoint_trials(settings, areas), kernels):  # a row at a time, as it takes minutes
+            heading = [] if trials and trials[-1].area == trial.area else [Text(trial.area, "bold")]
+            print_lines([*heading, *_row(trial, text_width())])
+            trials.append(trial)
+    finally:
+        release_devices()
+    passed = all(trial.ok is not False for trial in trials)
+    print_lines([Text(), Text.assemble(("PASS", "bold green") if passed else ("FAIL", "bold red"), _totals(trials))])
+    if settings.out is not None:
+        settings.out.mkdir(parents=True, exist_ok=True)
+        (settings.out / REPORT).write_bytes(TypeAdapter(list[Trial]).dump_json(trials, indent=2))
+    return EXIT_CODES["pass" if passed else "fail"]
+
+
+def _chosen(only: list[str] | None, known: list[str]) -> list[str]:
+    areas = [area.strip().lower() for each in only or () for area in each.split(",")]
+    for area in areas:
+        if area not in known:
+            raise UsageError(f"The self-test has no area '{area}'. {suggest(area, known)}")
+    return areas or known
+
+
+def _row(trial: Trial, width: int) -> list[Text]:
+    word, style = NOT_RUN if trial.ok is None else RESULTS[trial.planted, trial.ok]
+    row = Text.assemble("  ", (word.ljust(RESULT_WIDTH), style), trial.name.ljust(NAME_WIDTH), " ")
+    if len(row) + len(trial.detail) <= width:
+        row.append(trial.detail, "dim")
+        row.rstrip()
+        return [row]
+    row.rstrip()
+    indent = " " * (RESULT_WIDTH + 4)
+    return [row, Text(textwrap.fill(trial.detail, width, initial_indent=indent, subsequent_indent=indent), "dim")]
+
+
+def _totals(trials: Sequence[Trial]) -> str:
+    def tally(planted: bool) -> str:
+        run = [trial.ok for trial in trials if trial.planted is planted and trial.ok is not None]
+        return f"{sum(run)} of {len(run)}"
+
+    not_run = sum(trial.ok is None for trial in trials)
+    totals = f"  {tally(True)} faults caught, {tally(False)} healthy controls passed"
+    return totals + (f", {not_run} not run on this device" if not_run else "")

@@ -1,0 +1,69 @@
+"""Planting each known fault in small checkpoints, and running `check` on them."""
+
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from layerproof.checkpoint.weights import Dialect
+from layerproof.checks.direct import check
+from layerproof.report.record import Report
+from layerproof.selftest.fault import Fault
+from layerproof.selftest.faults import FAULTS
+from layerproof.selftest.models import Model, write_quantised, write_source
+from layerproof.selftest.specimen import End, NoSiteError, Specimen
+from layerproof.selftest.trial import Trial
+from layerproof.settings import Settings
+
+HEALTHY = "healthy"
+AREAS = (HEALTHY, *dict.fromkeys(fault.area for fault in FAULTS))
+
+# Each fault goes into each dialect once: at that end of the first of those models that has a place for it.
+SITES = {
+    Dialect.MODELOPT: (End.FIRST, (Model.DENSE, Model.MOE)),
+    Dialect.COMPRESSED_TENSORS: (End.LAST, (Model.MOE, Model.DENSE)),
+}
+
+
+def checkpoint_trials(settings: Settings, areas: Collection[str] = AREAS) -> Iterator[Trial]:
+    """Of `settings`, only the device and the kernels count: a rule that the user ignores must still work."""
+    with tempfile.TemporaryDirectory(prefix="layerproof-selftest-") as scratch:
+        folder = Path(scratch)
+        for model in Model:
+            source = write_source(model, folder / model)
+            for dialect in Dialect:
+                healthy = write_quantised(source, folder / f"{model}-{dialect}", dialect)
+                if HEALTHY in areas:
+                    yield _control(f"{model}, {dialect}", healthy, source, settings)
+        for fault in FAULTS:
+            if fault.area in areas:
+                misses = [miss for dialect in Dialect if (miss := _miss(fault, dialect, folder, settings))]
+                caught = fault.rule.name + ("" if fault.severity == "error" else f" ({fault.severity})")
+                yield Trial(fault.area, fault.name, planted=True, ok=not misses, detail="; ".join(misses) or caught)
+
+
+def _control(name: str, healthy: Path, source: Path, settings: Settings) -> Trial:
+    asked = (Settings(device=settings.device, kernels=settings.kernels, source=path) for path in (None, str(source)))
+    reports = [check(str(healthy), each) for each in asked]
+    alarms = [finding.rule for report in reports for finding in report.findings if finding.severity != "info"]
+    problems = alarms + [reason for report in reports for reason in _breakdowns(report)]
+    return Trial(HEALTHY, name, planted=False, ok=not problems, detail=", ".join(dict.fromkeys(problems)))
+
+
+def _miss(fault: Fault, dialect: Dialect, folder: Path, settings: Settings) -> str | None:
+    """None too for a fault that does not exist in this dialect."""
+    end, models = SITES[dialect]
+    for model in models:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            specimen = Specimen(folder / f"{model}-{dialect}", Path(scratch) / "model", end)
+            try:
+                culprit = fault.plant_in(specimen)
+            except NoSiteError:
+                continue
+            report = check(str(specimen.folder), fault.settings(settings, folder / model))
+        miss = next(_breakdowns(report), None) or fault.miss(culprit, report.findings)
+        return miss and f"{model}, {dialect}: {miss}"
+    return None
+
+
+def _breakdowns(report: Report) -> Iterator[str]:
+    return (f"{stage.name} did not finish: {stage.reason}" for stage in report.stages if stage.status == "error")

@@ -1,0 +1,59 @@
+"""A fault that can be planted, and what must then be found."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from layerproof.report.findings import Finding, Rule, Severity
+from layerproof.selftest.specimen import Specimen
+from layerproof.settings import Settings
+
+# Damages a specimen. Returns the tensor, module or file that the finding must name, or "" if it is all of them.
+Plant = Callable[[Specimen], str]
+
+
+@dataclass(frozen=True)
+class Fault:
+    plant: Plant
+    rule: Rule
+    severity: Severity
+    target: str | None
+
+    @property
+    def area(self) -> str:
+        return self.plant.__module__.rpartition(".")[2]
+
+    @property
+    def name(self) -> str:
+        return self.plant.__name__.replace("_", " ")
+
+    def plant_in(self, specimen: Specimen) -> str:
+        """Leaves the damaged checkpoint in the specimen's folder. Raises NoSiteError if it has no place for it."""
+        culprit = self.plant(specimen)
+        if not specimen.is_written:
+            specimen.write()
+        return culprit
+
+    def settings(self, base: Settings, source: Path) -> Settings:
+        """Only the faults that need a source get one: the rest must be found from the files alone."""
+        asked = {"source": str(source) if self.area == "source" else None, "targets": self.target or []}
+        return Settings.model_validate({"device": base.device, "kernels": base.kernels, **asked})
+
+    def miss(self, culprit: str, findings: Sequence[Finding]) -> str | None:
+        """How `findings` fall short; None if the fault was caught."""
+        errors = sorted({finding.rule for finding in findings if finding.severity == "error"})
+        if errors and self.severity != "error":
+            return f"failed by {', '.join(errors)}, where a {self.severity} is due"
+        hits = [finding for finding in findings if (finding.rule, finding.severity) == (self.rule.name, self.severity)]
+        if not hits:
+            found = ", ".join(f"{finding.rule} ({finding.severity})" for finding in findings) or "nothing"
+            return f"expected {self.rule.name}, found {found}"
+        named = [name for finding in hits for name in finding.tensors]
+        if culprit and not any(f"{name}.".startswith(f"{culprit}.") for name in named):
+            return f"{self.rule.name} does not name {culprit}"
+        return None
+
+
+def fault(rule: Rule, severity: Severity = "error", *, target: str | None = None) -> Callable[[Plant], Fault]:
+    """The function's name is the fault's, and its module's is the area."""
+    return lambda plant: Fault(plant, rule, severity, target)

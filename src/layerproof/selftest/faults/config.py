@@ -1,0 +1,107 @@
+"""Configs that do not describe the tensors, and layers that are better left unquantised."""
+
+import json
+
+import torch
+
+from layerproof.checkpoint.model import CONFIG
+from layerproof.checkpoint.weights import Dialect
+from layerproof.report.rules import config as rules
+from layerproof.selftest.fault import fault
+from layerproof.selftest.specimen import SUFFIXES, Specimen
+
+
+@fault(rules.PLAIN_LAYER_DECLARED_QUANTISED)
+def plain_layer_not_excluded(specimen: Specimen) -> str:
+    specimen.dequantise(specimen.site("o_proj"))
+    return specimen.site("o_proj")
+
+
+@fault(rules.PACKED_LAYER_EXCLUDED)
+def packed_layer_excluded(specimen: Specimen) -> str:
+    specimen.exclude(specimen.site())
+    return specimen.site()
+
+
+@fault(rules.PACKED_LAYER_EXCLUDED)
+def pattern_that_excludes_too_much(specimen: Specimen) -> str:
+    specimen.exclude("*.o_proj*" if specimen.dialect is Dialect.MODELOPT else r"re:.*\.o_proj")
+    return specimen.site("o_proj")
+
+
+@fault(rules.W4A4_WITHOUT_INPUT_SCALES)
+def w4a4_declared_on_weights_only(specimen: Specimen) -> str:
+    specimen.tensors = {
+        name: each for name, each in specimen.tensors.items() if not name.endswith(specimen.input_scale)
+    }
+    return "model.layers.0"
+
+
+@fault(rules.UNDECLARED_QUANTISATION)
+def quantisation_config_lost(specimen: Specimen) -> str:
+    del specimen.config["quantization_config"]
+    specimen.quant_config = None
+    return "model.layers.0"
+
+
+@fault(rules.CONFIGS_DISAGREE)
+def one_config_file_edited(specimen: Specimen) -> str:
+    specimen.only_in(Dialect.MODELOPT)
+    specimen.exclusion_lists[-1].append(specimen.site("o_proj"))
+    return specimen.site("o_proj")
+
+
+@fault(rules.FORMAT_MISMATCH)
+def tensors_of_the_other_dialect(specimen: Specimen) -> str:
+    name, (other,) = specimen.site(), set(Dialect) - {specimen.dialect}
+    codes, scales, *scalars = map(specimen.take(name).__getitem__, SUFFIXES[specimen.dialect])
+    specimen.put(name, dict(zip(SUFFIXES[other], (codes, scales, *map(torch.reciprocal, scalars)), strict=True)))
+    return name
+
+
+@fault(rules.FORMAT_MISMATCH)
+def wrong_group_size_declared(specimen: Specimen) -> str:
+    for table in specimen.declarations:
+        (table if "group_size" in table else table["config_groups"]["group_0"]["weights"])["group_size"] = 32
+    return "model.layers.0"
+
+
+@fault(rules.BAD_QUANTISATION_CONFIG)
+def glob_given_as_a_regular_expression(specimen: Specimen) -> str:
+    specimen.only_in(Dialect.COMPRESSED_TENSORS)
+    specimen.exclude("re:*.mlp.gate")
+    return CONFIG
+
+
+@fault(rules.SENSITIVE_LAYER_QUANTISED, "warning")
+def quantised_router(specimen: Specimen) -> str:
+    return _quantise(specimen, specimen.site("mlp.gate"))
+
+
+@fault(rules.SENSITIVE_LAYER_QUANTISED, "warning")
+def quantised_head(specimen: Specimen) -> str:
+    return _quantise(specimen, specimen.site("lm_head"))
+
+
+@fault(rules.SENSITIVE_LAYER_QUANTISED, "warning")
+def quantised_vision_tower(specimen: Specimen) -> str:
+    name = "model.visual.blocks.0.attn.proj"
+    specimen.quantise(name, specimen.values(specimen.site("o_proj")))
+    return name
+
+
+@fault(rules.TOKENIZER_TRUNCATES)
+def truncation_left_in_the_tokenizer(specimen: Specimen) -> str:
+    path = specimen.folder / "tokenizer.json"
+    truncation = {"direction": "Right", "max_length": 512, "strategy": "LongestFirst", "stride": 0}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"truncation": truncation}))
+    return path.name
+
+
+def _quantise(specimen: Specimen, name: str) -> str:
+    tensors = specimen.take(name)
+    specimen.quantise(name, tensors.pop("weight"))
+    specimen.put(name, tensors)  # its bias, if any
+    for excluded in specimen.exclusion_lists:
+        excluded.remove(name)
+    return name

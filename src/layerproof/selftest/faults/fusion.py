@@ -1,0 +1,41 @@
+"""Fused groups whose members each decode well by themselves."""
+
+from layerproof.nvfp4.codec import global_scale_for
+from layerproof.report.rules.scales import FUSED_PRECISION_MISMATCH, FUSED_SCALE_MISMATCH
+from layerproof.selftest.fault import fault
+from layerproof.selftest.specimen import Specimen
+
+
+@fault(FUSED_SCALE_MISMATCH)
+def v_proj_with_its_own_scale(specimen: Specimen) -> str:
+    return _alone(specimen, "v_proj")
+
+
+@fault(FUSED_SCALE_MISMATCH)
+def up_proj_with_its_own_scale(specimen: Specimen) -> str:
+    return _alone(specimen, "up_proj")
+
+
+@fault(FUSED_SCALE_MISMATCH)
+def expert_with_unshared_scales(specimen: Specimen) -> str:
+    return _alone(specimen, "experts.gate_proj")
+
+
+@fault(FUSED_SCALE_MISMATCH)
+def mla_pair_with_unshared_scales(specimen: Specimen) -> str:
+    return _alone(specimen, "q_a_proj")
+
+
+@fault(FUSED_PRECISION_MISMATCH)
+def one_member_left_unquantised(specimen: Specimen) -> str:
+    name = specimen.site("up_proj")
+    specimen.dequantise(name)
+    specimen.exclude(name)
+    return name
+
+
+def _alone(specimen: Specimen, part: str) -> str:
+    name = specimen.site(part)
+    values = specimen.values(name)
+    specimen.quantise(name, values, 1.1 * global_scale_for(values))
+    return name

@@ -1,0 +1,125 @@
+"""Global, input and KV-cache scales that are absent or wrong."""
+
+import math
+
+import torch
+
+from layerproof.checkpoint.weights import Dialect
+from layerproof.report.rules import scales as rules
+from layerproof.selftest.fault import fault
+from layerproof.selftest.specimen import Specimen
+
+
+@fault(rules.BAD_GLOBAL_SCALE)
+def zero_global_scale(specimen: Specimen) -> str:
+    return _times(specimen, specimen.global_scale, 0)
+
+
+@fault(rules.BAD_GLOBAL_SCALE)
+def negative_global_scale(specimen: Specimen) -> str:
+    return _times(specimen, specimen.global_scale, -1)
+
+
+@fault(rules.BAD_GLOBAL_SCALE)
+def nan_global_scale(specimen: Specimen) -> str:
+    return _times(specimen, specimen.global_scale, math.nan, "up_proj")
+
+
+@fault(rules.BAD_GLOBAL_SCALE)
+def infinite_global_scale(specimen: Specimen) -> str:
+    return _times(specimen, specimen.global_scale, math.inf)
+
+
+@fault(rules.ABSURD_SCALE)
+def reciprocal_global_scale(specimen: Specimen) -> str:
+    specimen.tensors[f"{specimen.site('up_proj')}.{specimen.global_scale}"].reciprocal_()
+    return specimen.site("up_proj")
+
+
+@fault(rules.ABSURD_SCALE)
+def every_global_scale_reciprocal(specimen: Specimen) -> str:
+    names = [name for name in specimen.tensors if name.endswith(specimen.global_scale)]
+    for name in names:
+        specimen.tensors[name].reciprocal_()
+    return "model.layers"
+
+
+@fault(rules.SCALE_OUTLIER)
+def global_scale_1000_times_its_peers(specimen: Specimen) -> str:
+    specimen.multiply(specimen.site(), specimen.global_scale, 1000)
+    return specimen.site()
+
+
+@fault(rules.MISSING_INPUT_SCALE)
+def absent_input_scale(specimen: Specimen) -> str:
+    del specimen.tensors[f"{specimen.site()}.{specimen.input_scale}"]
+    return specimen.site()
+
+
+@fault(rules.BAD_INPUT_SCALE)
+def zero_input_scale(specimen: Specimen) -> str:
+    return _times(specimen, specimen.input_scale, 0)
+
+
+@fault(rules.BAD_INPUT_SCALE)
+def negative_input_scale(specimen: Specimen) -> str:
+    return _times(specimen, specimen.input_scale, -1)
+
+
+@fault(rules.BAD_INPUT_SCALE)
+def nan_input_scale(specimen: Specimen) -> str:
+    return _times(specimen, specimen.input_scale, math.nan)
+
+
+@fault(rules.ABSURD_SCALE)
+def reciprocal_input_scale(specimen: Specimen) -> str:
+    specimen.tensors[f"{specimen.site()}.{specimen.input_scale}"].reciprocal_()
+    return specimen.site()
+
+
+@fault(rules.SCALE_OUTLIER)
+def input_scale_that_clips_everything(specimen: Specimen) -> str:
+    specimen.multiply(specimen.site("o_proj"), specimen.input_scale, 1e-4)
+    return specimen.site("o_proj")
+
+
+@fault(rules.BAD_KV_SCALE)
+def zero_kv_scale(specimen: Specimen) -> str:
+    return _kv_scale(specimen, "k", 0.0)
+
+
+@fault(rules.BAD_KV_SCALE)
+def negative_kv_scale(specimen: Specimen) -> str:
+    return _kv_scale(specimen, "v", -0.02)
+
+
+@fault(rules.BAD_KV_SCALE)
+def nan_kv_scale(specimen: Specimen) -> str:
+    return _kv_scale(specimen, "v", math.nan)
+
+
+@fault(rules.MISSING_KV_SCALE)
+def absent_v_scale(specimen: Specimen) -> str:
+    name = _kv_scale(specimen, "v", 0.02)
+    del specimen.tensors[name]
+    return name
+
+
+def _times(specimen: Specimen, suffix: str, factor: float, part: str = "down_proj") -> str:
+    specimen.tensors[f"{specimen.site(part)}.{suffix}"] *= factor
+    return specimen.site(part)
+
+
+def _kv_scale(specimen: Specimen, which: str, value: float) -> str:
+    """Gives every layer sound KV-cache scales, and then one of them `value`."""
+
+    def named(projection: str, letter: str) -> str:
+        holder = f"{letter}_proj." if specimen.dialect is Dialect.MODELOPT else ""
+        return f"{projection.rpartition('.')[0]}.{holder}{letter}_scale"
+
+    specimen.tensors |= {
+        named(name, letter): torch.tensor(0.02) for name in specimen.sites("v_proj") for letter in "kv"
+    }
+    name = named(specimen.site("v_proj"), which)
+    specimen.tensors[name] = torch.tensor(value)
+    return name

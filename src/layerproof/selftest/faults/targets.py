@@ -1,0 +1,61 @@
+"""What breaks on one engine, GPU or tensor-parallel size and not on another."""
+
+from layerproof.checkpoint.model import QUANT_CONFIG
+from layerproof.checkpoint.weights import Dialect
+from layerproof.report.rules import targets as rules
+from layerproof.report.rules.scales import MISSING_INPUT_SCALE
+from layerproof.selftest.fault import fault
+from layerproof.selftest.faults import scales
+from layerproof.selftest.specimen import Specimen
+
+
+@fault(MISSING_INPUT_SCALE, target="vllm:b200")
+def absent_input_scale_on_a_b200(specimen: Specimen) -> str:
+    return scales.absent_input_scale.plant(specimen)
+
+
+@fault(MISSING_INPUT_SCALE, "warning", target="vllm:h100")
+def absent_input_scale_on_an_h100(specimen: Specimen) -> str:
+    return scales.absent_input_scale.plant(specimen)
+
+
+@fault(rules.EXCLUSION_MISREAD, target="vllm:h100")
+def router_entry_that_vllm_finds_in_gate_up_proj(specimen: Specimen) -> str:
+    specimen.only_in(Dialect.MODELOPT)
+    name = specimen.site("mlp.up_proj")
+    specimen.exclude(name.replace("up_proj", "gate"))
+    return name
+
+
+@fault(rules.EXCLUSION_MISREAD, target="sglang:h100")
+def partial_name_that_sglang_does_not_match(specimen: Specimen) -> str:
+    specimen.only_in(Dialect.MODELOPT)
+    name = specimen.site("o_proj")
+    specimen.dequantise(name)
+    specimen.exclude(name.removeprefix("model.layers"))
+    return name
+
+
+@fault(rules.ENGINE_REFUSES, target="vllm:b200")
+def awq_for_vllm(specimen: Specimen) -> str:
+    specimen.only_in(Dialect.MODELOPT)
+    for table in specimen.declarations:
+        table["quant_algo"] = "NVFP4_AWQ"
+    return "model.layers.0"
+
+
+@fault(rules.ENGINE_REFUSES, target="vllm:h100")
+def hf_quant_config_without_a_key_that_vllm_needs(specimen: Specimen) -> str:
+    specimen.only_in(Dialect.MODELOPT)
+    del specimen.declarations[-1]["kv_cache_quant_algo"], specimen.config["quantization_config"]
+    return QUANT_CONFIG
+
+
+@fault(rules.TENSOR_PARALLEL_MISFIT, target="sglang:a100:tp3")
+def blocks_split_between_ranks(specimen: Specimen) -> str:
+    return specimen.sites("o_proj")[0]
+
+
+@fault(rules.TENSOR_PARALLEL_MISFIT, target="vllm:b200:tp2")
+def experts_too_narrow_for_cutlass(specimen: Specimen) -> str:
+    return specimen.site("experts.down_proj")

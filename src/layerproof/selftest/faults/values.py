@@ -1,0 +1,103 @@
+"""Damage within tensors, which shows only when every byte is read."""
+
+import math
+
+from layerproof.report.rules import projections as rules
+from layerproof.selftest.fault import fault
+from layerproof.selftest.faults.completeness import in_fp8
+from layerproof.selftest.specimen import Specimen
+
+# Bytes of E4M3.
+NAN, SIGN, SUBNORMAL, LARGEST = 0x7F, 0x80, 0x04, 0x7E
+
+
+@fault(rules.NAN_BLOCK_SCALE)
+def one_nan_block_scale(specimen: Specimen) -> str:
+    specimen.bytes_of(specimen.site(), specimen.scales)[specimen.end, specimen.end] = NAN
+    return specimen.site()
+
+
+@fault(rules.NAN_BLOCK_SCALE)
+def one_nan_block_scale_with_a_sign(specimen: Specimen) -> str:
+    specimen.bytes_of(specimen.site("up_proj"), specimen.scales)[specimen.end, specimen.end] = NAN | SIGN
+    return specimen.site("up_proj")
+
+
+@fault(rules.NEGATIVE_BLOCK_SCALE)
+def one_negative_block_scale(specimen: Specimen) -> str:
+    specimen.bytes_of(specimen.site(), specimen.scales)[specimen.end, specimen.end] |= SIGN
+    return specimen.site()
+
+
+@fault(rules.NON_FINITE_VALUES)
+def one_nan_in_a_norm(specimen: Specimen) -> str:
+    return _set_one(specimen, "input_layernorm", math.nan)
+
+
+@fault(rules.NON_FINITE_VALUES)
+def one_infinity_in_the_embedding(specimen: Specimen) -> str:
+    return _set_one(specimen, "embed_tokens", math.inf)
+
+
+@fault(rules.NON_FINITE_VALUES)
+def one_nan_in_an_fp8_weight(specimen: Specimen) -> str:
+    name = in_fp8(specimen)
+    specimen.bytes_of(name, "weight")[specimen.end, specimen.end] = NAN
+    return name
+
+
+@fault(rules.ABSURD_MAGNITUDE)
+def flipped_exponent_bit_in_a_norm(specimen: Specimen) -> str:
+    return _set_one(specimen, "post_attention_layernorm", 2.0**64)
+
+
+@fault(rules.ZEROED_TENSOR)
+def zeroed_codes(specimen: Specimen) -> str:
+    return _zero(specimen, "o_proj", specimen.codes)
+
+
+@fault(rules.ZEROED_TENSOR)
+def zeroed_block_scales(specimen: Specimen) -> str:
+    return _zero(specimen, "o_proj", specimen.scales)
+
+
+@fault(rules.ZEROED_TENSOR)
+def zeroed_embedding(specimen: Specimen) -> str:
+    return _zero(specimen, "embed_tokens", "weight")
+
+
+@fault(rules.ZEROED_ROWS)
+def one_row_of_codes_zeroed(specimen: Specimen) -> str:
+    specimen.bytes_of(specimen.site(), specimen.codes)[specimen.end] = 0
+    return specimen.site()
+
+
+@fault(rules.ZEROED_ROWS)
+def one_row_of_block_scales_zeroed(specimen: Specimen) -> str:
+    specimen.bytes_of(specimen.site(), specimen.scales)[specimen.end] = 0
+    return specimen.site()
+
+
+@fault(rules.DEAD_EXPERT, "warning")
+def dead_expert(specimen: Specimen) -> str:
+    name = specimen.site("experts.down_proj")
+    specimen.quantise(name, 0 * specimen.values(name))
+    return name
+
+
+@fault(rules.MARLIN_FLUSHED_SCALES, target="vllm:h100")
+def scales_that_marlin_flushes(specimen: Specimen) -> str:
+    """One outlier takes the top of the range, and leaves every other block at the bottom."""
+    scales = specimen.bytes_of(specimen.site(), specimen.scales)
+    scales.fill_(SUBNORMAL)[specimen.end, specimen.end] = LARGEST
+    return specimen.site()
+
+
+def _set_one(specimen: Specimen, part: str, value: float) -> str:
+    specimen.tensors[f"{specimen.site(part)}.weight"].view(-1)[specimen.end] = value
+    return specimen.site(part)
+
+
+def _zero(specimen: Specimen, part: str, suffix: str) -> str:
+    specimen.bytes_of(specimen.site(part), suffix).zero_()
+    return specimen.site(part)

@@ -1,0 +1,137 @@
+"""A copy of a small healthy NVFP4 checkpoint, held in memory so that a fault can be planted in it."""
+
+import json
+import shutil
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load, save_file
+
+from layerproof.checkpoint.model import CONFIG, INDEX, QUANT_CONFIG, SINGLE_FILE, open_folder
+from layerproof.checkpoint.names import role_of
+from layerproof.checkpoint.weights import Dialect
+from layerproof.nvfp4.codec import Packed, decode, encode
+
+SHARDS = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
+
+# By the fields of `Packed`.
+SUFFIXES = {
+    Dialect.MODELOPT: ("weight", "weight_scale", "weight_scale_2", "input_scale"),
+    Dialect.COMPRESSED_TENSORS: ("weight_packed", "weight_scale", "weight_global_scale", "input_global_scale"),
+}
+
+
+class End(IntEnum):
+    """Which layer, and which of its experts, gets the fault."""
+
+    FIRST = 0
+    LAST = -1
+
+
+class NoSiteError(LookupError):
+    """The model has no place for this fault."""
+
+
+class Specimen:
+    def __init__(self, healthy: Path, folder: Path, end: End) -> None:
+        checkpoint = open_folder(healthy)
+        self.folder, self.end = Path(shutil.copytree(healthy, folder)), end
+        self.config, self.quant_config = checkpoint.config, checkpoint.quant_config
+        self.tensors = load((healthy / SINGLE_FILE).read_bytes())
+        self.weights = [weight for module in checkpoint.modules.values() for weight in module]  # before any fault
+        self.dialect = next(weight.dialect for weight in self.weights if weight.dialect)
+        self.codes, self.scales, self.global_scale, self.input_scale = SUFFIXES[self.dialect]
+        self.is_written = False
+
+    def sites(self, part: str) -> list[str]:
+        """The weights whose role ends so, in the model's order. Shared experts are passed over."""
+        parts = {weight.name: f".{role_of(weight.name).part}" for weight in self.weights}
+        return [name for name, whole in parts.items() if whole.endswith(f".{part}") and "shared" not in whole]
+
+    def site(self, part: str = "down_proj") -> str:
+        if not (sites := self.sites(part)):
+            raise NoSiteError(part)
+        return sites[self.end]
+
+    def only_in(self, dialect: Dialect) -> None:
+        if self.dialect is not dialect:
+            raise NoSiteError(dialect)
+
+    def take(self, module: str) -> dict[str, torch.Tensor]:
+        """Removes a module's tensors, and returns them by the rest of their names."""
+        names = [name for name in self.tensors if name.startswith(f"{module}.")]
+        return {name.removeprefix(f"{module}."): self.tensors.pop(name) for name in names}
+
+    def put(self, module: str, tensors: dict[str, torch.Tensor]) -> None:
+        self.tensors |= {f"{module}.{suffix}": tensor.clone() for suffix, tensor in tensors.items()}
+
+    def bytes_of(self, name: str, suffix: str) -> torch.Tensor:
+        """A view. A cast would saturate where a fault wants NaN."""
+        return self.tensors[f"{name}.{suffix}"].view(torch.uint8)
+
+    def multiply(self, name: str, suffix: str, factor: float) -> None:
+        """Makes a global or input scale stand for values that are `factor` times as large."""
+        self.tensors[f"{name}.{suffix}"] *= factor if self.dialect is Dialect.MODELOPT else 1 / factor
+
+    def values(self, name: str) -> torch.Tensor:
+        codes, scales, stored = (self.tensors[f"{name}.{suffix}"] for suffix in SUFFIXES[self.dialect][:3])
+        return decode(Packed(codes, scales, self._converted(float(stored))))
+
+    def quantise(self, name: str, values: torch.Tensor, global_scale: float | None = None) -> None:
+        """Stores `values` under `name` as a sound W4A4 weight."""
+        packed = encode(values, global_scale)
+        model = self.site()
+        stored = torch.full_like(self.tensors[f"{model}.{self.global_scale}"], self._converted(packed.global_scale))
+        inputs = self.tensors[f"{model}.{self.input_scale}"]
+        self.take(name)
+        self.put(name, dict(zip(SUFFIXES[self.dialect], (packed.codes, packed.scales, stored, inputs), strict=True)))
+
+    def dequantise(self, name: str) -> None:
+        values = self.values(name).bfloat16()
+        self.take(name)
+        self.put(name, {"weight": values})
+
+    @property
+    def declarations(self) -> list[dict[str, Any]]:
+        """The quantisation config in each file that has one."""
+        return [self.config["quantization_config"], *([self.quant_config["quantization"]] if self.quant_config else [])]
+
+    @property
+    def exclusion_lists(self) -> list[list[str]]:
+        return [table["ignore" if "ignore" in table else "exclude_modules"] for table in self.declarations]
+
+    def exclude(self, *entries: str) -> None:
+        for excluded in self.exclusion_lists:
+            excluded += entries
+
+    def write(self) -> None:
+        self._write_configs()
+        save_file(self.tensors, self.folder / SINGLE_FILE, {"format": "pt"})
+
+    def write_shards(self) -> dict[str, str]:
+        """Two files and an index, which is returned. Some weight's siblings end up in different files."""
+        self._write_configs()
+        (self.folder / SINGLE_FILE).unlink()
+        names = sorted(self.tensors)
+        border = next(i for i in range(len(names) // 2, len(names)) if names[i].endswith(f".{self.scales}"))
+        index = {name: SHARDS[position >= border] for position, name in enumerate(names)}
+        for file in SHARDS:
+            save_file({name: self.tensors[name] for name in names if index[name] == file}, self.folder / file)
+        self.write_index(index)
+        return index
+
+    def write_index(self, index: dict[str, str]) -> None:
+        (self.folder / INDEX).write_text(json.dumps({"metadata": {"total_size": 0}, "weight_map": index}))
+
+    def _write_configs(self) -> None:
+        self.is_written = True
+        (self.folder / CONFIG).write_text(json.dumps(self.config))
+        (self.folder / QUANT_CONFIG).unlink(missing_ok=True)
+        if self.quant_config is not None:
+            (self.folder / QUANT_CONFIG).write_text(json.dumps(self.quant_config))
+
+    def _converted(self, scale: float) -> float:
+        """Between a stored global scale and its multiplier, either way."""
+        return scale if self.dialect is Dialect.MODELOPT else 1 / scale

@@ -1,0 +1,68 @@
+"""Every fault of the self-test, planted in the real producers' files."""
+
+import pytest
+
+from layerproof.checkpoint.model import open_folder
+from layerproof.checks.direct import check
+from layerproof.checks.structure import check_structure
+from layerproof.report.catalogue import catalogue
+from layerproof.report.rules import config, files, projections, scales, structure, targets
+from layerproof.selftest.faults import FAULTS
+from layerproof.selftest.specimen import End, NoSiteError, Specimen
+from layerproof.settings import Settings
+from tests.support.checkpoints import CHECKPOINTS, source_of
+
+FAMILIES = ("llama", "qwen3-moe", "deepseek-v3")
+NEED_THE_WEIGHTS = [fault for fault in FAULTS if fault.area in ("values", "source")]
+FROM_HEADERS = [fault for fault in FAULTS if fault not in NEED_THE_WEIGHTS]
+
+
+def label(fault):
+    return fault.plant.__name__
+
+
+def planted(fault, parent, families, producer, end):
+    """The fault in each of those families that has a place for it."""
+    for family in families:
+        name = f"{family}-{producer}"
+        specimen = Specimen(CHECKPOINTS / name, parent / f"{name}-{end.name}" / "model", end)
+        try:
+            culprit = fault.plant_in(specimen)
+        except NoSiteError:
+            continue
+        yield specimen.folder, culprit, fault.settings(Settings(device="cpu"), source_of(name))
+
+
+@pytest.mark.parametrize("fault", FROM_HEADERS, ids=label)
+def test_the_structure_stage_names_the_fault_and_nothing_else(fault, tmp_path):
+    cases = [
+        case
+        for producer in ("modelopt", "ct")
+        for end in End
+        for case in planted(fault, tmp_path, FAMILIES, producer, end)
+    ]
+    assert len(cases) >= 2
+    for folder, culprit, settings in cases:
+        findings = check_structure(open_folder(folder), settings).findings
+        assert fault.miss(culprit, findings) is None, folder
+        others = [finding for finding in findings if finding.rule not in (fault.rule.name, "missing-mtp")]
+        assert [finding.rule for finding in others if finding.severity == "error"] == [], folder
+
+
+@pytest.mark.parametrize("producer", ["modelopt", "ct"])
+@pytest.mark.parametrize("end", End, ids=lambda end: end.name.lower())
+@pytest.mark.parametrize("fault", NEED_THE_WEIGHTS, ids=label)
+def test_check_names_the_fault(fault, end, producer, tmp_path):
+    # A dense layer at one end and an expert at the other, and the other way round in the other dialect.
+    families = FAMILIES[:2] if (end is End.FIRST) == (producer == "ct") else FAMILIES[1::-1]
+    folder, culprit, settings = next(planted(fault, tmp_path, families, producer, end))
+    report = check(str(folder), settings)
+    assert fault.miss(culprit, report.findings) is None
+    assert report.verdict == ("fail" if fault.severity == "error" else "pass")
+
+
+def test_every_rule_on_a_checkpoint_has_a_planted_fault():
+    areas = (config, files, projections, scales, structure, targets)
+    rules = {rule.name for area in areas for rule in vars(area).values() if rule in catalogue().values()}
+    # Neither is a fault: each says that something went unchecked.
+    assert rules - {fault.rule.name for fault in FAULTS} <= {"unsupported-format", "unmatched-tensors"}
