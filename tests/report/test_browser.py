@@ -2,12 +2,12 @@
 
 import math
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -32,6 +32,7 @@ QUIET = [
     "--disable-quic",
     "--no-first-run",
 ]
+ELSEWHERE = re.compile(r"^(?!file:|http://127\.0\.0\.1:\d+/)")
 PATIENCE_MS = 120_000
 CULPRIT = "model.layers.1.mlp.down_proj"
 
@@ -62,16 +63,11 @@ def prefect_ui(prefect_api_url, tmp_path):  # noqa: F811
 @contextmanager
 def browser():
     """A page that reaches only loopback and files. No fixture: a flow cannot start under Playwright's event loop."""
-
-    def guard(route):
-        url = urlsplit(route.request.url)
-        return route.continue_() if url.scheme == "file" or url.hostname == "127.0.0.1" else route.abort()
-
     expect.set_options(timeout=PATIENCE_MS)
     with playwright.sync_playwright() as driver:
         chromium = driver.chromium.launch(executable_path=CHROMIUM, args=QUIET)
         context = chromium.new_context(viewport={"width": 1280, "height": 900}, service_workers="block")
-        context.route("**/*", guard)
+        context.route(ELSEWHERE, lambda route: route.abort())
         context.set_default_timeout(PATIENCE_MS)
         yield context.new_page()
 
@@ -142,8 +138,8 @@ def test_report_html_sorts_by_value_needs_no_other_file_and_runs_no_name(tmp_pat
             return page.locator(f"#projections td:nth-child({column})").all_text_contents()
 
         page.goto(addresses[0])
-        assert sorted_by("SQNR", 3) == ["NaN", "-3.0", "9.0", "20.0", "Infinity", ""]
-        assert sorted_by("SQNR", 3) == ["NaN", "Infinity", "20.0", "9.0", "-3.0", ""]
+        assert sorted_by("SQNR", 2) == ["NaN", "-3.0", "9.0", "20.0", "exact", ""]
+        assert sorted_by("SQNR", 2) == ["NaN", "exact", "20.0", "9.0", "-3.0", ""]
         assert sorted_by("projection", 1) == [each.name for each in rows]
 
         page.goto(addresses[1])

@@ -97,12 +97,15 @@ def test_a_kernel_nearer_its_limit_and_a_noisier_layer_are_worse_though_both_pas
     def measured(used, error):
         case = KernelCase(stage="mla", kernel="flash-mla", case="one key", passed=True, allowance_used=used)
         drift = LayerDrift(layer=7, own_error=error, drift=error)
-        return report_of(stage("mla", kernel_cases=[case]), stage("quality", drift=[drift]))
+        return report_of(
+            stage("mla", kernel_cases=[case]), stage("quality", drift=[drift], metrics={"mean_kl": error * 5})
+        )
 
     assert told(measured(0.4, 0.040), measured(0.5, 0.045)) == []
     assert told(measured(0.4, 0.04), measured(0.9, 0.08)) == [
         "worse | allowance used by kernel cases | from 40% to 90% in mla flash-mla one key",
         "worse | a layer's own error | from 4.0% to 8.0% in layer 7",
+        "worse | mean KL divergence | from 0.2 to 0.4 in weights only",
     ]
 
 
@@ -125,7 +128,7 @@ def test_weights_libraries_gpu_kernels_and_settings_are_told_when_they_change():
         "changed | device | from NVIDIA H100 80GB HBM3 to NVIDIA H200",
         "changed | driver | from 580.65 to 590.1",
         "changed | torch | from 2.13.0 to 2.14.0",
-        "changed | mla kernel | from flash-mla v1 to flash-mla v2",
+        "changed | kernel for mla | from v1 to v2",
     ]
 
 

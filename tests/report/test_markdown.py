@@ -49,7 +49,7 @@ def test_no_name_breaks_out_of_its_table_cell(text):
     parsed = tokens(page(report, "projections").markdown)
     cells = [parsed[index + 1].children for index, token in enumerate(parsed) if token.type == "td_open"]
     assert [[child.type for child in cell] for cell in cells] == [["code_inline"], ["text"], ["text"]]
-    assert cells[-1][0].content == "12.5"
+    assert cells[1][0].content == "12.5"
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)

@@ -105,7 +105,7 @@ class _Lines:
         if update.finished:
             self._started.pop(update.label, None)
             self._printed.pop(update.label, None)
-        elif now - self._printed.setdefault(update.label, now) >= SECONDS_BETWEEN_LINES:
+        elif now - self._printed.setdefault(update.label, now) >= SECONDS_BETWEEN_LINES and update.done < update.total:
             self._printed[update.label] = now
         else:
             return

@@ -1,6 +1,7 @@
 """What is new, worse or changed between two runs. Only what both checked is compared."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import get_args
 
@@ -139,12 +140,23 @@ def _environment(before: Report, after: Report) -> Iterator[Change]:
 
     def facts(report: Report) -> dict[str, str]:
         used = report.environment
-        kernels = {f"{use} kernel": f"{kernel.name} {kernel.version}" for use, kernel in used.kernels.items()}
-        return {"device": used.device, "driver": used.driver, **used.versions, **kernels}
+        return {"device": used.device, "driver": used.driver, **used.versions}
 
     old, new = facts(before), facts(after)
     both = [key for key in new if old.get(key) and new[key]]
     yield from _differences({key: old[key] for key in both}, {key: new[key] for key in both})
+
+    # A new torch is a new version of every built-in kernel, which is said once.
+    moved: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for use, kernel in after.environment.kernels.items():
+        earlier = before.environment.kernels.get(use, kernel)
+        if earlier.name != kernel.name:
+            moved[earlier.name, kernel.name].append(use)
+        elif earlier.version != kernel.version:
+            moved[earlier.version, kernel.version].append(use)
+    for (was, now), uses in moved.items():
+        what = f"kernel for {', '.join(uses)}"
+        yield from _differences({what: was}, {what: now})
 
 
 def _coverage(before: Report, after: Report) -> Iterator[Change]:

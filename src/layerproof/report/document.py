@@ -68,7 +68,7 @@ class Verbatim:
 
 @dataclass(frozen=True)
 class Table:
-    """Give the rows that matter most first: a long table is cut short, and sooner in markdown."""
+    """Give the rows and columns that matter most first: markdown has room for only some."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Span]]
@@ -105,5 +105,5 @@ Block = Line | Bullets | Verbatim | Table | Picture | Folded
 class Section:
     key: str  # ends the artifact's key, and is the anchor in report.html
     title: str
-    gist: str  # all that the artifact's card shows
+    gist: str  # all that the artifact's card shows, and of that the first thirty characters
     blocks: Sequence[Block]

@@ -2,14 +2,32 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from rich.filesize import decimal
 
 from layerproof.report.details import GeneratedText, KernelCase, LayerDrift
 from layerproof.report.findings import NotChecked
 from layerproof.report.ranking import KERNEL_ALLOWANCE, SQNR, nan_as_worst
 from layerproof.report.record import Report, StageSummary
-from layerproof.report.wording import counted, figure
+from layerproof.report.wording import counted, duration
 from layerproof.stages import KERNEL_STAGES, Stage
+
+# The metrics that a stage's phrase gives, where the stage measured them.
+HIGHLIGHTS: dict[Stage, dict[str, Callable[[float], str]]] = {
+    Stage.FETCH: {"files": lambda count: counted(int(count), "file"), "bytes": lambda size: decimal(int(size))},
+    Stage.STRUCTURE: {
+        "layers": lambda count: counted(int(count), "layer"),
+        "tensors": lambda count: counted(int(count), "tensor"),
+    },
+    Stage.SHARD: {"shards": lambda count: counted(int(count), "shard"), "reused": "{:,.0f} reused".format},
+    Stage.GENERATION: {
+        "max_logit_difference": "logit difference {:.3g}".format,
+        "streamed_seconds": lambda seconds: f"streamed in {duration(seconds)}",
+        "peak_vram_gb": "peak VRAM {:.3g} GB".format,
+    },
+    Stage.QUALITY: {"mean_kl": "mean KL {:.3g}".format, "top1_agreement": "top-1 agreement {:.1%}".format},
+}
 
 
 def status_word(stage: StageSummary) -> str:
@@ -25,24 +43,27 @@ def gaps(report: Report) -> list[NotChecked]:
     return [NotChecked(what=", ".join(whats), why=why) for why, whats in by_reason.items()]
 
 
-def stage_gist(report: Report, stage: StageSummary) -> str:
-    if stage.name in KERNEL_STAGES and (cases := [case for case in report.kernel_cases if case.stage == stage.name]):
-        return cases_gist(cases)
-    if stage.name == Stage.PROJECTIONS and report.projections:
-        return projections_gist(report)
-    if stage.name == Stage.GENERATION and report.texts:
-        return texts_gist(report.texts)
-    if stage.name == Stage.QUALITY and report.drift:
-        return drift_gist(report.drift)
-    return ""
+def stage_gist(report: Report, stage: Stage) -> str:
+    highlights = ((report.metric(stage, key), word) for key, word in HIGHLIGHTS.get(stage, {}).items())
+    parts = [word(value) for value, word in highlights if value is not None]
+    if stage in KERNEL_STAGES and (cases := [case for case in report.kernel_cases if case.stage == stage]):
+        kernel = report.environment.kernels.get(stage)
+        parts.append(f"{kernel.name}: {cases_gist(cases)}" if kernel else cases_gist(cases))
+    elif stage == Stage.PROJECTIONS and report.projections:
+        parts.append(_projections_gist(report))
+    elif stage == Stage.GENERATION and report.texts:
+        parts.insert(0, _texts_gist(report.texts))
+    elif stage == Stage.QUALITY and report.drift:
+        parts.append(f"worst layer {worst_layers(report.drift)[0].layer}")
+    return ", ".join(parts)
 
 
-def projections_gist(report: Report) -> str:
+def _projections_gist(report: Report) -> str:
     parts = [counted(report.projection_count, "projection")]
     if (sqnr := SQNR.worst(report.projections)) is not None:
-        parts.append("all equal to the source" if sqnr == math.inf else f"lowest SQNR {figure(sqnr, '.1f')} dB")
+        parts.append("all equal to the source" if sqnr == math.inf else f"lowest SQNR {SQNR.worded(sqnr)} dB")
     if (used := KERNEL_ALLOWANCE.worst(report.projections)) is not None:
-        parts.append(f"kernel at {figure(used, '.0%')} of its allowance")
+        parts.append(f"kernel at {KERNEL_ALLOWANCE.worded(used)} of its allowance")
     return ", ".join(parts)
 
 
@@ -51,20 +72,18 @@ def cases_gist(cases: Sequence[KernelCase]) -> str:
     if failed := sum(not case.passed for case in cases):
         return f"{failed:,} of {total} failed"
     used = [case.allowance_used for case in cases if case.allowance_used is not None]
-    return f"{total}, at most {figure(max(used, key=nan_as_worst), '.0%')} of the allowance" if used else total
+    return (
+        f"{total}, at most {KERNEL_ALLOWANCE.worded(max(used, key=nan_as_worst))} of the allowance" if used else total
+    )
 
 
-def texts_gist(texts: Sequence[GeneratedText]) -> str:
+def _texts_gist(texts: Sequence[GeneratedText]) -> str:
     total = counted(len(texts), "text")
     if any(text.reference is None for text in texts):
         return f"{total}, with no full load to compare"
     if differing := sum(text.streamed != text.reference for text in texts):
         return f"{differing} of {total} unlike the full load's"
-    return f"{total}, equal to the full load's"
-
-
-def drift_gist(layers: Sequence[LayerDrift]) -> str:
-    return f"final drift {figure(layers[-1].drift, '.1%')}, worst layer {worst_layers(layers)[0].layer}"
+    return f"{total} equal to the full load's"
 
 
 def worst_layers(layers: Sequence[LayerDrift]) -> list[LayerDrift]:

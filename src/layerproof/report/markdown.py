@@ -25,9 +25,11 @@ from layerproof.report.document import (
 from layerproof.report.headline import model_key
 from layerproof.report.record import Report
 from layerproof.report.sections import sections
-from layerproof.report.wording import counted, visible
+from layerproof.report.wording import visible
 
 TABLE_ROWS = 25
+FOLDED_TABLE_ROWS = 150
+TABLE_COLUMNS = 5  # more would run under the panel beside the artifact
 
 # Prefect strips styles, so these are the only colour that text can have. Each also has a shape of its own.
 _MARKS: dict[Tone, str] = {"good": "✅\xa0", "bad": "❌\xa0", "doubtful": "⚠️\xa0", "muted": ""}
@@ -55,11 +57,11 @@ def pages(report: Report) -> list[Page]:
     ]
 
 
-def _blocks(blocks: Sequence[Block]) -> str:
-    return "\n\n".join(map(_block, blocks))
+def _blocks(blocks: Sequence[Block], table_rows: int = TABLE_ROWS) -> str:
+    return "\n\n".join(_block(block, table_rows) for block in blocks)
 
 
-def _block(block: Block) -> str:
+def _block(block: Block, table_rows: int) -> str:
     match block:
         case Heading():
             return f"### {_line(block)}"
@@ -71,23 +73,26 @@ def _block(block: Block) -> str:
             fence = _fence(text, shortest=3)
             return "\n".join([f"{fence}text", visible(text, keep="\n\t"), fence])
         case Table():
-            return _table(block)
+            return _table(block, table_rows)
         case Picture(svg, caption):
             # Prefect strips inline SVG but shows it as an image, where tooltips would be dead weight.
             data = base64.b64encode(serialised(svg, tooltips=False).encode()).decode()
             return f"![chart](data:image/svg+xml;base64,{data})\n\n{escape(caption)}"
         case Folded(title, blocks):
-            return f"<details><summary>{html.escape(visible(title))}</summary>\n\n{_blocks(blocks)}\n\n</details>"
+            inside = _blocks(blocks, FOLDED_TABLE_ROWS)
+            return f"<details><summary>{html.escape(visible(title))}</summary>\n\n{inside}\n\n</details>"
 
 
-def _table(table: Table) -> str:
+def _table(table: Table, most_rows: int) -> str:
     def row(cells: Sequence[Span]) -> str:
-        return f"| {' | '.join(_span(cell, in_table=True) for cell in cells)} |"
+        return f"| {' | '.join(_span(cell, in_table=True) for cell in cells[:TABLE_COLUMNS])} |"
 
-    rule = "|".join("--:" if table.is_numeric(column) else ":--" for column in range(len(table.columns)))
-    lines = [row(table.columns), f"|{rule}|", *map(row, table.rows[:TABLE_ROWS])]
-    if len(table.rows) > TABLE_ROWS:
-        lines += ["", f"The report's files have {counted(len(table.rows) - TABLE_ROWS, 'more row')}."]
+    rule = "|".join(
+        "--:" if table.is_numeric(column) else ":--" for column in range(len(table.columns))[:TABLE_COLUMNS]
+    )
+    lines = [row(table.columns), f"|{rule}|", *map(row, table.rows[:most_rows])]
+    if len(table.rows) > most_rows or len(table.columns) > TABLE_COLUMNS:
+        lines += ["", "report.html has more of this table."]
     return "\n".join(lines)
 
 
@@ -102,7 +107,7 @@ def _span(span: Span, *, in_table: bool = False) -> str:
         case Badge(text):
             return f"{_MARKS[span.tone]}**{escape(text)}**"
         case Figure(text):
-            return escape(text)
+            return escape(text).replace(" ", "\xa0")
     return escape(span, in_table)
 
 

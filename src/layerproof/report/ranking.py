@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from layerproof.report.details import ProjectionRow
 from layerproof.report.findings import Finding
+from layerproof.report.wording import figure
 
 WORST_KEPT = 100
 # As many rows as a heat map can show. DeepSeek-V4, the most varied model known, has about twenty kinds.
@@ -24,6 +25,7 @@ def nan_as_worst(error: float) -> float:
 class Measure:
     of: Callable[[ProjectionRow], float | None]
     higher_is_worse: bool
+    style: str  # how a value is written
 
     def badness(self, row: ProjectionRow) -> tuple[int, float]:
         """A NaN is worse than any number, and any number is worse than none."""
@@ -32,13 +34,16 @@ class Measure:
             return 0, 0.0
         return (2, 0.0) if math.isnan(value) else (1, value if self.higher_is_worse else -value)
 
+    def worded(self, value: float | None) -> str:
+        return "exact" if value == math.inf and not self.higher_is_worse else figure(value, self.style)
+
     def worst(self, rows: Sequence[ProjectionRow]) -> float | None:
         return self.of(max(rows, key=self.badness)) if rows else None
 
 
-SQNR = Measure(lambda row: row.sqnr_db, higher_is_worse=False)
-KERNEL_ALLOWANCE = Measure(lambda row: row.kernel_allowance_used, higher_is_worse=True)
-MAGNITUDE = Measure(lambda row: row.weight_amax, higher_is_worse=True)
+SQNR = Measure(lambda row: row.sqnr_db, higher_is_worse=False, style=".1f")
+KERNEL_ALLOWANCE = Measure(lambda row: row.kernel_allowance_used, higher_is_worse=True, style=".0%")
+MAGNITUDE = Measure(lambda row: row.weight_amax, higher_is_worse=True, style=".3g")
 MEASURES = (SQNR, KERNEL_ALLOWANCE, MAGNITUDE)
 
 

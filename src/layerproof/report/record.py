@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from layerproof.report.details import GeneratedText, KernelCase, KernelIdentity, LayerDrift, ProjectionRow
-from layerproof.report.fields import Record, Text, Tree
+from layerproof.report.fields import NON_FINITE, Record, Text, Tree
 from layerproof.report.findings import Finding, NotChecked, Severity
 from layerproof.stages import Stage
 
@@ -115,3 +115,11 @@ class Report(Record):
 
     def stage(self, name: Stage) -> StageSummary | None:
         return next((stage for stage in self.stages if stage.name == name), None)
+
+    def metric(self, stage: Stage, key: str) -> float | None:
+        """None unless the stage measured it and it is a number."""
+        summary = self.stage(stage)
+        value = summary.metrics.get(key) if summary else None
+        if isinstance(value, int | float) or (isinstance(value, str) and value in NON_FINITE):
+            return float(value)
+        return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from layerproof.report.ranking import KERNEL_ALLOWANCE, SQNR, Measure, by_cell, nan_as_worst
 from layerproof.report.record import Change, ChangeKind, Report
 from layerproof.report.wording import figure
+from layerproof.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ def _layers(report: Report) -> dict[str, float]:
     return {f"layer {layer.layer}": layer.own_error for layer in report.drift}
 
 
+def _divergence(report: Report) -> dict[str, float]:
+    keys = {"weights only": "mean_kl", "W4A4": "w4a4_mean_kl"}
+    return {mode: kl for mode, key in keys.items() if (kl := report.metric(Stage.QUALITY, key)) is not None}
+
+
 GAUGES = (
     # Healthy projections of one recipe lie within 0.8 dB of each other.
     Gauge("SQNR in dB", _cells(SQNR), ".1f", noise=1.0, higher_is_worse=False),
@@ -51,6 +57,8 @@ GAUGES = (
     Gauge("allowance used by kernel cases", _cases, ".0%", noise=0.25),
     # A quarter more error is 2 dB: twice the spread of healthy projections.
     Gauge("a layer's own error", _layers, ".1%", noise=0.25, relative=True),
+    # KL grows with the square of the error, so the same quarter more makes half as much again.
+    Gauge("mean KL divergence", _divergence, ".3g", noise=0.5, relative=True),
 )
 
 
@@ -65,4 +73,4 @@ def regressions(before: Report, after: Report) -> Iterator[Change]:
                 where = max(moved, key=moved.__getitem__)
                 detail = f"from {figure(old[where], gauge.style)} to {figure(new[where], gauge.style)}"
                 others = f", and in {len(moved) - 1:,} more" if len(moved) > 1 else ""
-                yield Change(kind=kind, what=gauge.what, detail=f"{detail}{where and f' in {where}'}{others}")
+                yield Change(kind=kind, what=gauge.what, detail=f"{detail} in {where}{others}")

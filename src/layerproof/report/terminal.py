@@ -1,5 +1,6 @@
 """The report as lines for a terminal or a log. They are built as styled text, never parsed as markup."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from rich.text import Text
 
 from layerproof.report.document import Badge, Tone
-from layerproof.report.findings import Finding
+from layerproof.report.findings import Finding, NotChecked
 from layerproof.report.gist import gaps, stage_gist, status_word
 from layerproof.report.headline import headline, subject
 from layerproof.report.record import Changes, Report
@@ -16,13 +17,18 @@ from layerproof.report.wording import duration, moment, visible
 
 STYLES: dict[Tone, str] = {"good": "bold green", "bad": "bold red", "doubtful": "bold yellow", "muted": "bold"}
 
+# What is kept on one line if it fits: a command, to be copied; and each phrase of a list.
+_COMMAND = re.compile("`[^`]+`")
+_PHRASE = re.compile(r"\S.*?(?:,(?= )|(?=  )|$)")
+_TIE = "\0"  # stands for a space that must not break; visible text never holds one
+
 
 def report_lines(report: Report, folder: Path | None, width: int) -> list[Text]:
     paragraphs = [
         list(verdict_lines(report, width)),
         *(list(_finding(finding, width)) for finding in report.findings),
         list(_stages(report, width)),
-        [line for gap in gaps(report) for line in _wrapped(f"not checked: {gap.what} ({_clause(gap.why)})", width)],
+        [line for gap in gaps(report) for line in _gap(gap, width)],
     ]
     if report.changes is not None:
         title = Text(f"since the last pass, {moment(report.changes.finished_at)}:")
@@ -42,7 +48,9 @@ def diff_lines(before: Report, after: Report, changes: Changes, width: int) -> l
 
 def verdict_lines(report: Report, width: int) -> Iterator[Text]:
     word = report.verdict.upper()
-    return _wrapped(headline(report).removeprefix(f"{word}  "), width, _badge(word) + "  ", len(word) + 2, prose=False)
+    return _wrapped(
+        headline(report).removeprefix(f"{word}  "), width, _badge(word) + "  ", len(word) + 2, whole=_PHRASE
+    )
 
 
 def _finding(finding: Finding, width: int) -> Iterator[Text]:
@@ -62,7 +70,13 @@ def _stages(report: Report, width: int) -> Iterator[Text]:
     for stage, (name, status, time) in zip(ran, columns, strict=True):
         lead = Text.assemble(f"{name:<{widths[0]}}  ", _badge(status), " " * (widths[1] - len(status)))
         lead += f"  {time:>{widths[2]}}  "
-        yield from _wrapped(stage_gist(report, stage), width, lead, len(lead))
+        yield from _wrapped(stage_gist(report, stage.name), width, lead, len(lead), whole=_PHRASE)
+
+
+def _gap(gap: NotChecked, width: int) -> list[Text]:
+    what, why = f"not checked: {gap.what}", f"({gap.why.strip().removesuffix('.')})"
+    together = list(_wrapped(f"{what} {why}", width))
+    return together if len(together) == 1 else [*_wrapped(what, width), *_wrapped(why, width, "  ")]
 
 
 def _changes(changes: Changes, width: int) -> Iterator[Text]:
@@ -74,25 +88,21 @@ def _changes(changes: Changes, width: int) -> Iterator[Text]:
         yield from _wrapped(f"{change.what}: {change.detail}", width, lead, len(lead))
 
 
-def _wrapped(text: str, width: int, lead: Text | str = "", indent: int = 2, *, prose: bool = True) -> Iterator[Text]:
+def _wrapped(
+    text: str, width: int, lead: Text | str = "", indent: int = 2, *, whole: re.Pattern[str] = _COMMAND
+) -> Iterator[Text]:
     """Breaks only at spaces, so that a name stays whole for grep and for a double click, however long it is."""
-    lines = textwrap.wrap(
-        visible(" ".join(text.split()) if prose else text),
-        width,
-        initial_indent=" " * len(lead),
-        subsequent_indent=" " * indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    first = Text.assemble(lead, lines[0][len(lead) :] if lines else "")
-    first.rstrip()
-    yield first
-    yield from map(Text, lines[1:])
+
+    def tie(match: re.Match[str]) -> str:
+        return match[0].replace(" ", _TIE) if len(match[0]) <= width - indent else match[0]
+
+    wrapper = textwrap.TextWrapper(width, " " * len(lead), " " * indent, break_long_words=False, break_on_hyphens=False)
+    tied = whole.sub(tie, visible(" ".join(line.strip() for line in text.splitlines())))
+    first, *rest = [line.replace(_TIE, " ") for line in wrapper.wrap(tied)] or [""]
+    opening = Text.assemble(lead, first[len(lead) :])
+    opening.rstrip()
+    return iter([opening, *map(Text, rest)])
 
 
 def _badge(word: str) -> Text:
     return Text.assemble((word, STYLES[Badge(word).tone]))
-
-
-def _clause(sentence: str) -> str:
-    return sentence.strip().removesuffix(".")

@@ -48,7 +48,6 @@ class Scale:
     title: str
     measure: Measure
     edges: tuple[float, ...]  # between the ramp's colours, ascending
-    style: str  # how a value is written
 
     @property
     def ramp(self) -> Sequence[Paint]:
@@ -103,7 +102,7 @@ def _cell(
     worst = max(rows, key=scale.measure.badness)
     value = scale.measure.of(worst)
     paint = STATES[state] if state else scale.paint(value)
-    reading = figure(value, scale.style)
+    reading = scale.measure.worded(value)
     tooltip = ", ".join([f"{worst.name}: {reading or 'not measured'}", *filter(marked.__contains__, worst.faults)])
     svg.draw(picture, "rect", x=x, y=y, width=width - 1, height=ROW_HEIGHT - 1, fill=paint.fill, tooltip=tooltip)
     text = f"{paint.mark} {reading}".strip()
@@ -119,7 +118,7 @@ def _legend(picture: Element, scale: Scale, y: float) -> None:
     for paint, (start, end) in zip(scale.ramp, pairwise(stops), strict=True):
         svg.draw(picture, "rect", x=start, y=y, width=end - start, height=SWATCH, fill=paint.fill)
     for edge, stop in zip(scale.edges, stops[1:-1], strict=True):
-        svg.write(picture, figure(edge, ".0%" if "%" in scale.style else "g"), stop, y + SWATCH + 9, "middle")
+        svg.write(picture, figure(edge, ".0%" if "%" in scale.measure.style else "g"), stop, y + SWATCH + 9, "middle")
     x = stops[-1] + 30.0
     for name, paint in STATES.items():
         svg.draw(picture, "rect", x=x, y=y, width=SWATCH, height=SWATCH, fill=paint.fill)

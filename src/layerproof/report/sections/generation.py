@@ -1,7 +1,7 @@
 """What the streamed model wrote, beside what the full load wrote."""
 
 from layerproof.report.document import Badge, Block, Heading, Line, Section, Verbatim
-from layerproof.report.gist import texts_gist
+from layerproof.report.gist import stage_gist
 from layerproof.report.record import Report
 from layerproof.report.sections.metrics import stage_metrics
 from layerproof.stages import Stage
@@ -20,4 +20,4 @@ def generation(report: Report) -> Section | None:
             blocks += [Line(label), Verbatim(text.reference)]
     if measured := stage_metrics(report, Stage.GENERATION):
         blocks += [Heading("Measurements"), *measured]
-    return Section("generation", "Generated text", f"Generated text: {texts_gist(report.texts)}", blocks)
+    return Section("generation", "Generated text", stage_gist(report, Stage.GENERATION), blocks)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from layerproof.report.details import KernelCase
 from layerproof.report.document import Badge, Block, Folded, Heading, Line, Name, Section, Span, Table, Verbatim
 from layerproof.report.gist import cases_gist
-from layerproof.report.ranking import nan_as_worst
+from layerproof.report.ranking import KERNEL_ALLOWANCE, nan_as_worst
 from layerproof.report.record import Report
-from layerproof.report.sections.metrics import number, records_table
-from layerproof.report.wording import counted
+from layerproof.report.sections.metrics import number, stage_metrics
+from layerproof.report.wording import counted, worded
 from layerproof.stages import Stage
 
 REPEATS_SHOWN = 3
@@ -22,19 +22,18 @@ def kernels(report: Report) -> Section | None:
     blocks: list[Block] = [Line(f"On {environment.device}{driver}. A case fails above 100% of its error allowance.")]
     for stage in Stage:
         if cases := [case for case in report.kernel_cases if case.stage == stage]:
-            blocks += _stage(
-                stage, sorted(cases, key=lambda case: nan_as_worst(case.allowance_used or 0.0), reverse=True)
-            )
+            blocks += _stage(report, stage, cases)
     if environment.kernels:
         rows: list[list[Span]] = [
             [use, Name(kernel.name), kernel.origin, Name(kernel.version)] for use, kernel in environment.kernels.items()
         ]
         blocks += [Heading("What was checked"), Table(["used for", "kernel", "origin", "version"], rows)]
-    return Section("kernels", "Kernels", f"Kernels: {cases_gist(report.kernel_cases)}", blocks)
+    return Section("kernels", "Kernels", cases_gist(report.kernel_cases), blocks)
 
 
-def _stage(stage: Stage, cases: Sequence[KernelCase]) -> Iterator[Block]:
+def _stage(report: Report, stage: Stage, cases: Sequence[KernelCase]) -> Iterator[Block]:
     failed = [case for case in cases if not case.passed]
+    failed.sort(key=lambda case: nan_as_worst(case.allowance_used or 0.0), reverse=True)
     passed = [case for case in cases if case.passed]
     yield Heading(Badge("failed") if failed else "", stage)
     yield Line(f"{', '.join(dict.fromkeys(case.kernel for case in cases))}: {cases_gist(cases)}.")
@@ -45,13 +44,19 @@ def _stage(stage: Stage, cases: Sequence[KernelCase]) -> Iterator[Block]:
         yield Verbatim("\n".join(commands))
     if passed:
         yield Folded(f"{counted(len(passed), 'case')} passed", [_table(passed)])
+    if measured := stage_metrics(report, stage):
+        yield Folded("Measurements", measured)
 
 
 def _table(cases: Sequence[KernelCase]) -> Table:
-    metrics = records_table([case.metrics for case in cases])
     several = len({case.kernel for case in cases}) > 1
     rows: list[list[Span]] = [
-        [case.case, case.kernel if several else "", number(case.allowance_used, ".0%"), *measured]
-        for case, measured in zip(cases, metrics.rows, strict=True)
+        [
+            case.kernel if several else "",
+            Name(case.case),
+            number(case.allowance_used, KERNEL_ALLOWANCE.style),
+            worded(case.metrics) if case.metrics else "",
+        ]
+        for case in cases
     ]
-    return Table(["case", "kernel", "allowance", *metrics.columns], rows).without_empty_columns()
+    return Table(["kernel", "case", "allowance", "figures"], rows).without_empty_columns()

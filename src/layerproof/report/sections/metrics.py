@@ -14,14 +14,14 @@ def number(value: float | None, style: str = "") -> Figure:
     return Figure(figure(value, style), value)
 
 
-def cell(value: JsonValue) -> Span:
+def _cell(value: JsonValue) -> Span:
     return number(value) if isinstance(value, int | float) and not isinstance(value, bool) else worded(value)
 
 
-def records_table(records: Sequence[Mapping[str, JsonValue]]) -> Table:
+def _records_table(records: Sequence[Mapping[str, JsonValue]]) -> Table:
     rows = [dict(flattened(record)) for record in records]
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    return Table(columns, [["" if row.get(key) is None else cell(row[key]) for key in columns] for row in rows])
+    return Table(columns, [["" if row.get(key) is None else _cell(row[key]) for key in columns] for row in rows])
 
 
 def stage_metrics(report: Report, name: Stage) -> list[Block]:
@@ -31,7 +31,7 @@ def stage_metrics(report: Report, name: Stage) -> list[Block]:
     lists: list[Block] = []
     for key, value in flattened(stage.metrics if stage else {}):
         if isinstance(value, list) and (records := [item for item in value if isinstance(item, dict) and item]):
-            lists += [Line(Name(key)), records_table(records)]
+            lists += [Line(Name(key)), _records_table(records)]
         else:
             values.append([Name(key), worded(value)])
     return [Table(["metric", "value"], values), *lists] if values else lists

@@ -2,17 +2,18 @@
 
 from layerproof.report.charts.heat_map import Scale, heat_map
 from layerproof.report.details import ProjectionRow
-from layerproof.report.document import Block, Line, Name, Picture, Section, Span, Table
-from layerproof.report.gist import projections_gist
-from layerproof.report.ranking import KERNEL_ALLOWANCE, MAGNITUDE, MAPPED_KINDS, SQNR, WORST_KEPT, by_cell
+from layerproof.report.document import Block, Figure, Line, Name, Picture, Section, Span, Table
+from layerproof.report.gist import stage_gist
+from layerproof.report.ranking import KERNEL_ALLOWANCE, MAGNITUDE, MAPPED_KINDS, SQNR, WORST_KEPT, Measure, by_cell
 from layerproof.report.record import Report
 from layerproof.report.sections.metrics import number
 from layerproof.report.wording import counted
+from layerproof.stages import Stage
 
 # Rounding to NVFP4 gives about 20.5 dB, GPTQ 14 to 18, and FP8 about 31.
-_SQNR = Scale("SQNR against the source (dB)", SQNR, (6, 10, 14, 17, 19.5, 24), ".1f")
-_KERNEL = Scale("Share of the kernel's error allowance used", KERNEL_ALLOWANCE, (0.2, 0.4, 0.6, 0.8, 0.9, 1), ".0%")
-_MAGNITUDE = Scale("Largest weight", MAGNITUDE, (0.1, 0.3, 1, 3, 10, 100), ".3g")
+_SQNR = Scale("SQNR against the source (dB)", SQNR, (6, 10, 14, 17, 19.5, 24))
+_KERNEL = Scale("Share of the kernel's error allowance used", KERNEL_ALLOWANCE, (0.2, 0.4, 0.6, 0.8, 0.9, 1))
+_MAGNITUDE = Scale("Largest weight", MAGNITUDE, (0.1, 0.3, 1, 3, 10, 100))
 
 _CAPTIONS = {
     _SQNR: "Darker is further from the source. Plain rounding to NVFP4 gives about 20 dB; GPTQ and AWQ give less.",
@@ -40,7 +41,7 @@ def heat_maps(report: Report) -> Section | None:
     ]
     if any(notes):
         blocks.append(Line(*notes))
-    return Section("heat-maps", "Heat maps", f"Heat maps of {projections_gist(report)}", blocks)
+    return Section("heat-maps", "Heat maps", stage_gist(report, Stage.PROJECTIONS), blocks)
 
 
 def worst_projections(report: Report) -> Section | None:
@@ -52,16 +53,20 @@ def worst_projections(report: Report) -> Section | None:
         return [
             Name(row.name),
             ", ".join(rule for rule in row.faults if rule in reported),
-            row.format,
-            number(row.sqnr_db, ".1f"),
-            number(row.worst_row_db, ".1f"),
+            _measured(SQNR, row.sqnr_db),
+            _measured(KERNEL_ALLOWANCE, row.kernel_allowance_used),
             number(row.gain, ".3f"),
-            number(row.kernel_allowance_used, ".0%"),
-            number(row.weight_amax, ".3g"),
+            _measured(SQNR, row.worst_row_db),
+            _measured(MAGNITUDE, row.weight_amax),
+            row.format,
         ]
 
-    columns = ["projection", "faults", "format", "SQNR, dB", "worst row, dB", "gain", "kernel allowance", "largest"]
+    columns = ["projection", "faults", "SQNR, dB", "kernel allowance", "gain", "worst row, dB", "largest", "format"]
     table = Table(columns, [cells(row) for row in report.projections[:WORST_KEPT]]).without_empty_columns()
     total = counted(report.projection_count, "projection")
     blocks: list[Block] = [Line(f"Worst first. projections.csv has every figure of all {total}."), table]
-    return Section("projections", "Worst projections", f"The worst of {total}: {report.projections[0].name}", blocks)
+    return Section("projections", "Worst projections", f"Worst: {report.projections[0].name}", blocks)
+
+
+def _measured(measure: Measure, value: float | None) -> Figure:
+    return Figure(measure.worded(value), value)

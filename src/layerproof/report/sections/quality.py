@@ -2,7 +2,7 @@
 
 from layerproof.report.charts.drift import drift_chart
 from layerproof.report.document import Block, Heading, Picture, Section
-from layerproof.report.gist import drift_gist, worst_layers
+from layerproof.report.gist import stage_gist, worst_layers
 from layerproof.report.record import Report
 from layerproof.report.sections.metrics import stage_metrics
 from layerproof.report.wording import figure
@@ -19,4 +19,4 @@ def quality(report: Report) -> Section | None:
     blocks: list[Block] = [Picture(drift_chart(report.drift), f"The largest own errors: {named}.")]
     if measured := stage_metrics(report, Stage.QUALITY):
         blocks += [Heading("Measurements"), *measured]
-    return Section("quality", "Quality", f"Quality: {drift_gist(report.drift)}", blocks)
+    return Section("quality", "Quality", stage_gist(report, Stage.QUALITY), blocks)

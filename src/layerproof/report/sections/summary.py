@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from layerproof.report.document import Badge, Block, Bullets, Figure, Folded, Heading, Line, Name, Section, Span, Table
 from layerproof.report.findings import Finding
 from layerproof.report.gist import gaps, stage_gist, status_word
-from layerproof.report.headline import headline, subject, tally
+from layerproof.report.headline import subject, tally
 from layerproof.report.record import Changes, Report
 from layerproof.report.sections.metrics import stage_metrics
 from layerproof.report.wording import duration, flattened, moment, worded
@@ -25,14 +25,14 @@ def summary(report: Report) -> Section:
         blocks += _changes(report.changes)
     blocks += [Heading("Stages"), _stages(report)]
     if report.not_checked:
-        blocks += [Heading("Not checked"), Bullets([Line(f"{gap.what}: {gap.why}") for gap in gaps(report)])]
+        blocks += [Heading("Not checked"), Bullets([Line(gap.what, "\N{EM DASH}", gap.why) for gap in gaps(report)])]
     if measured := list(_measurements(report)):
         blocks.append(Folded("Measurements", measured))
     blocks.append(Folded("Model and environment", [Table(["what", "value"], list(_provenance(report)))]))
     if report.settings:
         rows: list[list[Span]] = [[Name(key), worded(value)] for key, value in flattened(report.settings)]
         blocks.append(Folded("Settings", [Table(["setting", "value"], rows)]))
-    return Section("summary", "Summary", headline(report), blocks)
+    return Section("summary", "Summary", f"{report.verdict.upper()}: {tally(report)}. {subject(report)}", blocks)
 
 
 def _finding(finding: Finding) -> Iterator[Block]:
@@ -56,7 +56,7 @@ def _stages(report: Report) -> Table:
             stage.name,
             Badge(status_word(stage)),
             Figure(duration(stage.seconds), stage.seconds),
-            stage_gist(report, stage),
+            stage_gist(report, stage.name),
         ]
         for stage in report.stages
         if stage.status != "skipped"
