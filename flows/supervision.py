@@ -45,7 +45,7 @@ def supervised_flow(name: str) -> Callable[[Callable[Parameters, Ending]], Flow[
         @functools.wraps(graph)
         def supervised(*args: Parameters.args, **kwargs: Parameters.kwargs) -> State[Any]:
             end_with_worker()
-            call = inspect.signature(graph).bind_partial(*args, **kwargs)
+            call = inspect.signature(graph).bind(*args, **kwargs)
             call.apply_defaults()
             with _logging_to_prefect():
                 return _run(graph, call.arguments)
@@ -80,16 +80,17 @@ def _run(graph: Callable[..., Ending], parameters: dict[str, Any]) -> State[Any]
         if deployed:
             settings = on_this_worker(settings)
         block = load_block(settings)
-        if "model" in inspect.signature(graph).parameters and not isinstance(parameters.get("model"), str):
-            raise UsageError("The run's parameters give no model. Set `model` to org/name or to a folder.")
+        if not isinstance(parameters.get("model", ""), str):
+            raise UsageError(f"The run's model is {parameters['model']!r}. Give org/name or a folder, as text.")
         preflight(settings)
         with progress_artifact():
             state = _state_of(graph(**parameters | {"settings": settings}))
     except UsageError as error:
         state = Failed(name=MISUSE, message=str(error), data=error)
     except Exception as error:
-        reason = reason_for(error)
-        state = Failed(name=INCOMPLETE, message=reason, data=CannotRunError(reason))
+        state = _incomplete(reason_for(error))
+    except SystemExit as error:  # or some library would choose the command's exit code
+        state = _incomplete(f"Something called exit({error.code!r}) in the middle of the run.")
     finally:
         release_devices()  # also when the run is cancelled, which raises no Exception
     if block is not None and state.is_failed():
@@ -104,6 +105,10 @@ def _state_of(ending: Ending) -> State[Any]:
     return Failed(
         name=FAILED if ending.report.verdict == "fail" else INCOMPLETE, message=message, data=NoPassError(ending)
     )
+
+
+def _incomplete(reason: str) -> State[Any]:
+    return Failed(name=INCOMPLETE, message=reason, data=CannotRunError(reason))
 
 
 @contextmanager

@@ -147,8 +147,8 @@ def test_a_stage_that_breaks_is_no_pass_and_the_rest_go_on(validate, slow_stages
 
 @pytest.mark.parametrize(
     ("error", "tries"),
-    [(TransientError("planted"), 4), (KeyError("planted"), 1), (SystemExit("planted"), 1)],
-    ids=["transient", "unforeseen", "crash"],
+    [(TransientError("planted"), 4), (KeyError("planted"), 1)],
+    ids=["transient", "unforeseen"],
 )
 def test_a_layer_whose_task_died_is_no_pass(validate, monkeypatch, error, tries):
     def dying(job, settings):
@@ -165,9 +165,18 @@ def test_a_layer_whose_task_died_is_no_pass(validate, monkeypatch, error, tries)
     assert run.task_runs()["layer 0"].run_count == tries
 
 
-@pytest.mark.parametrize("target", ["projections.plan_layers", "projections.judge", "verdict.assemble"])
-def test_a_crash_around_the_layers_is_no_pass_and_no_fault_of_the_checkpoint(validate, monkeypatch, target):
-    monkeypatch.setattr(f"layerproof.tasks.{target}", raising(KeyError("planted")))
+@pytest.mark.parametrize(
+    ("target", "error"),
+    [
+        ("projections.plan_layers", KeyError),
+        ("projections.judge", KeyError),
+        ("verdict.assemble", KeyError),
+        ("structure.check_structure", SystemExit(0)),
+        ("layers.measure_layer", SystemExit(0)),
+    ],
+)
+def test_a_crash_anywhere_else_is_no_pass_and_no_fault_of_the_checkpoint(validate, monkeypatch, target, error):
+    monkeypatch.setattr(f"layerproof.tasks.{target}", raising(error))
 
     assert validate(MODEL, source=SOURCE, stages="projections").state.name == "Incomplete"
 

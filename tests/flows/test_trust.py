@@ -83,7 +83,6 @@ def test_a_run_from_the_command_line_is_trusted(validate):
         ({"model": MODEL, "settings": "quick"}, "Bad setting"),
         ({"model": "/no/such/folder"}, "/no/such/folder"),
         ({"model": 7}, "model"),
-        ({}, "model"),
     ],
 )
 def test_bad_parameters_are_misuse_and_not_a_failed_checkpoint(deployed, parameters, told):

@@ -58,7 +58,7 @@ class Run:
         def recorded():
             runs = self.client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [self.id]}))
             by_name = {run.name: run for run in runs}
-            return "verdict" in by_name and all(run.state.is_final() for run in runs) and by_name
+            return "verdict" in by_name and all(run.state and run.state.is_final() for run in runs) and by_name
 
         return eventually(recorded)
 

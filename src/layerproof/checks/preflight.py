@@ -10,7 +10,7 @@ from layerproof.stages import Stage
 
 
 def preflight(settings: Settings) -> None:
-    """Raises UsageError. Imports torch only if a GPU was asked for by name."""
+    """Raises UsageError. Imports torch only for the settings that need it."""
     if set(settings.stages) == {Stage.QUALITY} and settings.source is None:
         raise UsageError("The only stage asked for is quality, which needs a model to compare with. Give --source.")
     if settings.flow.ray_address is not None:
@@ -19,6 +19,10 @@ def preflight(settings: Settings) -> None:
         from layerproof.device.inventory import devices
 
         devices(settings.device)
+    if Stage.QUALITY in settings.stages and settings.quality.text is not None:
+        from layerproof.checks.quality.text import read_text
+
+        read_text(settings.quality)
     if settings.out is not None:
         _require_writable(settings.out)
 
