@@ -1,6 +1,7 @@
 """From a weight's stored tensors to its values, for every format that layerproof reads."""
 
-import numpy as np
+import ctypes
+
 import torch
 
 from layerproof.checkpoint.reader import Loaded
@@ -12,7 +13,7 @@ from layerproof.nvfp4.codec import Packed
 def packed(weight: Weight, loaded: Loaded) -> Packed:
     """One NVFP4 matrix without a defect, as kernels take it."""
     assert weight.data and weight.scales
-    codes, scales = loaded[weight.data].view(torch.uint8), loaded[weight.scales]
+    codes, scales = loaded.raw(weight.data).view(weight.data.shape[0], -1), loaded[weight.scales]
     if weight.transposed:
         codes, scales = codes.T.contiguous(), scales.T.contiguous()
     return Packed(codes, scales, *multipliers(weight, loaded))
@@ -68,5 +69,4 @@ def _stored_values(weight: Weight, loaded: Loaded, dtype: torch.dtype, fast: boo
 
 
 def _fp32(value: float) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.float32(value))
+    return ctypes.c_float(value).value

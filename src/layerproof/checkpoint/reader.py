@@ -1,12 +1,17 @@
-"""Tensors from files to a device, by many threads and through bounded buffers. Serves originals and shards alike."""
+"""Tensors from files to a device, by many threads and through bounded buffers. Serves originals and shards alike.
+
+What limits the rate is not the copying but the GIL, which every system call and every torch call hands over. So pieces
+are large, and a thread makes just two such calls for each: one read and one copy.
+"""
 
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -15,35 +20,39 @@ from layerproof.checkpoint.scalars import read_scalars
 from layerproof.checkpoint.tensors import DTYPES, WIDE_FLOATS, StoredTensor
 from layerproof.errors import TransientError
 
-PIECE_BYTES = 8 * 2**20  # what one thread reads and copies at a time, and so the size of its pinned buffer
+PIECE_BYTES = 16 * 2**20  # what one thread reads and copies at a time, and so the size of its pinned buffer
 THREADS = min(16, 2 * (os.cpu_count() or 1))
 ALIGNMENT = 256  # as a fresh allocation's: cuBLAS picks its kernel, and so its rounding, by the address
 
 
-class _Span(NamedTuple):
-    file: str
-    offset: int
-    length: int
-    place: int  # in the buffer
-
-
 @dataclass(frozen=True)
 class Loaded:
-    """Tensors in one buffer, which lives as long as any view of it."""
+    """Tensors in one buffer, which lives as long as any view of it. One-element floats stay on the host."""
 
     buffer: torch.Tensor  # uint8
     places: dict[StoredTensor, int]
     scalars: dict[StoredTensor, list[float]]
 
     def __getitem__(self, tensor: StoredTensor) -> torch.Tensor:
-        dtype = DTYPES[tensor.dtype]
-        place = self.places[tensor]
-        data = self.buffer[place : place + tensor.length].view(getattr(torch, dtype.torch_name))
-        return data.view(tensor.shape if dtype.bits >= 8 else (*tensor.shape[:-1], -1))
+        bits, name = DTYPES[tensor.dtype]
+        if tensor in self.scalars:
+            value = self.buffer.new_full(tensor.shape, self.scalar(tensor), dtype=torch.float64)
+            return value.to(getattr(torch, name))
+        return self.raw(tensor).view(getattr(torch, name)).view(tensor.shape if bits >= 8 else (*tensor.shape[:-1], -1))
+
+    def raw(self, tensor: StoredTensor) -> torch.Tensor:
+        """Its bytes, flat."""
+        view = self._views[tensor]
+        return view[: tensor.length] if tensor.length % ALIGNMENT else view
 
     def scalar(self, tensor: StoredTensor) -> float:
-        """The value of a one-element float tensor. It was kept on the host, so asking does not stall the GPU."""
+        """The value of a one-element float tensor, without a word to the device."""
         return self.scalars[tensor][0]
+
+    @functools.cached_property
+    def _views(self) -> dict[StoredTensor, torch.Tensor]:
+        sizes = [stop - start for start, stop in pairwise([*self.places.values(), len(self.buffer)])]
+        return dict(zip(self.places, self.buffer.split_with_sizes(sizes), strict=True))
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,50 @@ class Pending:
         return self.loaded
 
 
+class OpenFiles:
+    """Each file is opened once, for any number of threads, and closed when the last of them lets go of this."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[str, int] = {}
+
+    def read(self, file: str, offset: int, length: int) -> bytes:
+        data = bytearray(length)
+        self.read_into(file, offset, memoryview(data))
+        return bytes(data)
+
+    def read_into(self, file: str, offset: int, into: memoryview) -> None:
+        try:
+            if file not in self._descriptors:
+                self._descriptors[file] = descriptor = os.open(file, os.O_RDONLY)
+                weakref.finalize(self, os.close, descriptor)
+            while into:
+                count = os.preadv(self._descriptors[file], [into], offset)
+                if count == 0:
+                    raise TransientError(f"{file} became shorter while it was being read")
+                into, offset = into[count:], offset + count
+        except OSError as error:
+            raise TransientError(f"cannot read {file}: {error.strerror}") from error
+
+
+class _Span(NamedTuple):
+    file: str
+    offset: int
+    length: int
+    place: int  # in the piece
+
+
+class _Vacancy:
+    """The allocator hands out memory that kernels already queued may still use. This waits for them, once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event: torch.cuda.Event | None = torch.cuda.current_stream(device).record_event()
+
+    def wait(self) -> None:
+        if (event := self._event) is not None:
+            event.synchronize()
+            self._event = None
+
+
 class Reader:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -69,35 +122,39 @@ class Reader:
 
     def start(self, tensors: Iterable[StoredTensor]) -> Pending:
         """Begin reading and return at once. Reads are served in the order in which they were started."""
-        places, size = {}, 0
+        places, scalars, size = {}, [], 0
         for tensor in sorted(set(tensors), key=lambda tensor: (tensor.file, tensor.offset)):
-            places[tensor] = size
-            size += tensor.length + -tensor.length % ALIGNMENT
-        buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
-        # The allocator may hand out memory that kernels already queued on this stream still use.
-        free = torch.cuda.current_stream(self.device).record_event() if buffer.is_cuda else None
-        pieces = [self._threads.submit(self._fill, buffer, spans, free) for spans in _pieces(places)]
-        scalars = read_scalars(read_bytes, (t for t in places if t.dtype in WIDE_FLOATS and t.numel == 1))
-        return Pending(Loaded(buffer, places, scalars), pieces)
+            if tensor.dtype in WIDE_FLOATS and tensor.numel == 1:
+                scalars.append(tensor)
+            else:
+                places[tensor] = size
+                size += tensor.length + -tensor.length % ALIGNMENT
+        with torch.inference_mode(False):  # the mode is per thread, and other threads are to write here
+            loaded = Loaded(torch.empty(size, dtype=torch.uint8, device=self.device), places, {})
+            targets = loaded.buffer.split(PIECE_BYTES) if size else ()
+        files, vacancy = OpenFiles(), _Vacancy(self.device) if self.device.type == "cuda" else None
+        pieces = [self._threads.submit(lambda: loaded.scalars.update(read_scalars(files.read, scalars)))]
+        for target, spans in zip(targets, _pieces(places), strict=True):
+            pieces.append(self._threads.submit(self._fill, target, spans, files, vacancy))
+        return Pending(loaded, pieces)
 
-    def _fill(self, buffer: torch.Tensor, spans: list[_Span], free: torch.cuda.Event | None) -> None:
-        start, stop = spans[0].place, spans[-1].place + spans[-1].length
-        with torch.inference_mode():  # the mode is per thread, and the caller's buffer may have been made in it
-            if free is None:
-                _read_spans(spans, buffer[start:stop].numpy().data, start)
-                return
-            pinned, stream = self._thread_staging()
-            _read_spans(spans, pinned.numpy().data, start)
-            with torch.cuda.stream(stream):
-                stream.wait_event(free)
-                buffer[start:stop].copy_(pinned[: stop - start])  # returns once the copy is done
+    def _fill(self, target: torch.Tensor, spans: list[_Span], files: OpenFiles, vacancy: _Vacancy | None) -> None:
+        pinned, memory = self._pinned_buffer() if vacancy else (target, target.numpy().data)
+        for span in spans:
+            files.read_into(span.file, span.offset, memory[span.place : span.place + span.length])
+        if vacancy:
+            vacancy.wait()
+            size = target.shape[0]
+            target.copy_(pinned if size == PIECE_BYTES else pinned[:size])  # returns once the copy is done
 
-    def _thread_staging(self) -> tuple[torch.Tensor, torch.cuda.Stream]:
+    def _pinned_buffer(self) -> tuple[torch.Tensor, memoryview]:
+        """This thread's, which also gets a stream of its own."""
         if not hasattr(self._staging, "pinned"):
             torch.cuda.set_device(self.device)
+            torch.cuda.set_stream(torch.cuda.Stream(self.device))
             self._staging.pinned = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
-            self._staging.stream = torch.cuda.Stream(self.device)
-        return self._staging.pinned, self._staging.stream
+            self._staging.memory = self._staging.pinned.numpy().data
+        return self._staging.pinned, self._staging.memory
 
 
 @functools.cache
@@ -106,54 +163,24 @@ def reader_for(device: torch.device) -> Reader:
     return Reader(device)
 
 
-def _pieces(places: dict[StoredTensor, int]) -> Iterator[list[_Span]]:
+def _pieces(places: dict[StoredTensor, int]) -> Iterable[list[_Span]]:
     """The reads that fill each PIECE_BYTES of the buffer, with neighbours in a file joined."""
-    piece: list[_Span] = []
+    pieces: dict[int, list[_Span]] = {}
+    for file, offset, length, place in _joined(places):
+        while length:
+            number, within = divmod(place, PIECE_BYTES)
+            part = min(length, PIECE_BYTES - within)
+            pieces.setdefault(number, []).append(_Span(file, offset, part, within))
+            offset, length, place = offset + part, length - part, place + part
+    return pieces.values()
+
+
+def _joined(places: dict[StoredTensor, int]) -> Iterator[_Span]:
+    run = _Span("", 0, 0, 0)
     for tensor, place in places.items():
-        done = 0
-        while done < tensor.length:
-            here = place + done
-            span = _Span(
-                tensor.file, tensor.offset + done, min(tensor.length - done, PIECE_BYTES - here % PIECE_BYTES), here
-            )
-            done += span.length
-            if piece and here // PIECE_BYTES != piece[0].place // PIECE_BYTES:
-                yield piece
-                piece = []
-            last = piece[-1] if piece else None
-            if last and (last.file, last.offset + last.length, last.place + last.length) == (
-                span.file,
-                span.offset,
-                here,
-            ):
-                piece[-1] = last._replace(length=last.length + span.length)
-            else:
-                piece.append(span)
-    if piece:
-        yield piece
-
-
-def _read_spans(spans: list[_Span], into: memoryview, start: int) -> None:
-    for span in spans:
-        _read_into(span.file, span.offset, into[span.place - start :][: span.length])
-
-
-def read_bytes(file: str, offset: int, length: int) -> bytes:
-    data = bytearray(length)
-    _read_into(file, offset, memoryview(data))
-    return bytes(data)
-
-
-def _read_into(file: str, offset: int, into: memoryview) -> None:
-    try:
-        descriptor = os.open(file, os.O_RDONLY)
-        try:
-            while into:
-                count = os.preadv(descriptor, [into], offset)
-                if count == 0:
-                    raise TransientError(f"{Path(file).name} became shorter while it was being read")
-                into, offset = into[count:], offset + count
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise TransientError(f"cannot read {file}: {error.strerror}") from error
+        if (tensor.file, tensor.offset, place) == (run.file, run.offset + run.length, run.place + run.length):
+            run = _Span(run.file, run.offset, run.length + tensor.length, run.place)
+        else:
+            yield run
+            run = _Span(tensor.file, tensor.offset, tensor.length, place)
+    yield run

@@ -21,6 +21,7 @@ from layerproof.report.rules import projections as rules
 SAMPLE_ROWS = TILE_ROWS  # one row of swizzled tiles
 SIGNATURE_ROWS = 2  # enough to tell which of a layer's experts a matrix most resembles
 CLEAR_GAIN_DB = 1.0  # a right guess must beat the stored order by this much on the same rows
+TWICE_ROUNDED_DB = 15  # a converter that made the mistake may also have quantised again, which costs 3 dB
 
 Guess = tuple[Rule, str, torch.Tensor, torch.Tensor]  # the rule, the remedy, our values, the source's
 
@@ -39,7 +40,8 @@ class Diagnostician:
             sums = row_sums(sample.weight, loaded, ours, theirs, item.fit)
             return agreement(sums.cpu().numpy(), ours.shape[1]).sqnr_db
 
-        good_enough = max(item.limits(self._job.recipe).sqnr_db, sqnr(ours, theirs) + CLEAR_GAIN_DB)
+        recognisable = min(item.limits(self._job.recipe).sqnr_db, TWICE_ROUNDED_DB)
+        good_enough = max(recognisable, sqnr(ours, theirs) + CLEAR_GAIN_DB)
         guesses = (
             _other_layouts(sample.weight, loaded, ours, theirs),
             self._transposed(item, ours, theirs),

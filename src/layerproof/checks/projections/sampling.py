@@ -3,7 +3,7 @@
 import random
 from collections import defaultdict
 
-from layerproof.checkpoint.reader import read_bytes
+from layerproof.checkpoint.reader import OpenFiles
 from layerproof.checkpoint.scalars import read_scalars
 from layerproof.checkpoint.weights import Format
 from layerproof.checks.projections.plan import LayerJob
@@ -30,7 +30,7 @@ def _extremes(job: LayerJob) -> list[int]:
         if item.weight.format is Format.NVFP4 and item.role.expert is not None
         if (tensor := getattr(item.weight, kind))
     ]
-    values = read_scalars(read_bytes, (tensor for *_, tensor in scales))
+    values = read_scalars(OpenFiles().read, (tensor for *_, tensor in scales))
     groups = defaultdict(list)
     for kind, part, expert, tensor in scales:
         groups[kind, part].append((values[tensor][0], expert))

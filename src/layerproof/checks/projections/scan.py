@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from layerproof.checkpoint.decoding import dense, packed, scale_values
+from layerproof.checkpoint.decoding import dense, multipliers, packed, scale_values
 from layerproof.checkpoint.reader import Loaded
+from layerproof.checkpoint.tensors import StoredTensor
 from layerproof.checkpoint.weights import Format, Weight
 from layerproof.checks.projections.batches import Slab
 from layerproof.checks.projections.readings import LOCATED, Spots, Values
@@ -21,27 +22,25 @@ SCALE_VALUES: list[float] = torch.arange(256, dtype=torch.uint8).view(torch.floa
 
 
 def scan(batch: Sequence[Slab], loaded: Loaded) -> list[Values]:
-    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    alike: dict[tuple[int, int], list[int]] = defaultdict(list)
     order, summaries = [], []  # each summary row: the largest magnitude, the least row's, whether anything is odd
-    nvfp4 = {}
     for index, slab in enumerate(batch):
         if slab.weight.format is Format.NVFP4:
-            nvfp4[index] = packed(slab.weight, loaded)
-            alike[nvfp4[index].shape].append(index)
+            alike[slab.shape].append(index)
         else:
             order.append(index)
             summaries.append(_summarise(slab.weight, loaded))
-    for indices in alike.values():
+    for (rows, _), indices in alike.items():
         order += indices
-        summaries.append(_summarise_nvfp4([nvfp4[index] for index in indices]))
+        summaries.append(_summarise_nvfp4([batch[index].weight for index in indices], rows, loaded))
 
     found = {}
     for index, (most, least, odd) in zip(order, torch.cat(summaries).tolist(), strict=True):
         slab, sound = batch[index], least > 0 and not odd
-        if index in nvfp4:
-            scale = SCALE_VALUES[int(most)]
-            values = Values(MAX_CODE * scale * abs(nvfp4[index].global_scale), largest_scale=scale)
-            found[index] = values if sound else _examine_nvfp4(values, nvfp4[index], slab.first_row)
+        if slab.weight.format is Format.NVFP4:
+            scale, (global_scale, _) = SCALE_VALUES[int(most)], multipliers(slab.weight, loaded)
+            values = Values(MAX_CODE * scale * abs(global_scale), largest_scale=scale)
+            found[index] = values if sound else _examine_nvfp4(values, packed(slab.weight, loaded), slab.first_row)
         else:
             found[index] = Values(most) if sound else _examine(Values(most), slab, loaded)
     return [found[index] for index in range(len(batch))]
@@ -61,9 +60,16 @@ def merge(above: Values, below: Values) -> Values:
     )
 
 
-def _summarise_nvfp4(weights: list[Packed]) -> torch.Tensor:
-    scales = torch.stack([weight.scales.view(torch.uint8) for weight in weights])  # [B, N, K/16]
-    blocks = torch.stack([weight.codes for weight in weights]).view(torch.int64)  # [B, N, K/16]
+def _summarise_nvfp4(weights: list[Weight], height: int, loaded: Loaded) -> torch.Tensor:
+    def stacked(tensors: list[StoredTensor | None]) -> torch.Tensor:
+        parts = [
+            loaded[tensor].view(torch.uint8).T.flatten() if weight.transposed else loaded.raw(tensor)
+            for weight, tensor in zip(weights, filter(None, tensors), strict=True)
+        ]
+        return torch.cat(parts).view(len(weights), height, -1)
+
+    scales = stacked([weight.scales for weight in weights])  # [B, N, K/16]
+    blocks = stacked([weight.data for weight in weights]).view(torch.int64)  # [B, N, K/16]
     rows = ((scales & NAN) * blocks.bitwise_and_(CODE_MAGNITUDES).bool()).amax(-1)  # each row's largest live scale
     # Zero and subnormal bytes wrap around to join NaN and the negative ones.
     odd = (scales - SMALLEST_NORMAL).amax(-1).amax(-1) >= NAN - SMALLEST_NORMAL
