@@ -1,14 +1,17 @@
+import errno
 import math
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from huggingface_hub import constants, snapshot_download
 
 from layerproof import progress
-from layerproof.checkpoint import hub
+from layerproof.checkpoint import claims, hub
+from layerproof.checkpoint.downloaded import download_folder
 from layerproof.checks.fetch import fetch, resolve
 from layerproof.errors import CannotRunError, TransientError, UsageError
 from layerproof.settings import Settings
@@ -156,6 +159,37 @@ def test_room_is_checked_before_a_byte_is_downloaded(fake_hub, commit, monkeypat
     with pytest.raises(CannotRunError, match=r"needs 8\d\.\d KB of disk.* 50\.0 KB free.*layerproof storage"):
         fetched(REPO)
     assert not fake_hub.served
+
+
+def test_after_a_full_disk_the_download_goes_on(fake_hub, commit, monkeypatch):
+    stream = hub.stream
+
+    def fill_up(origin, name, start, stop):
+        yield from stream(origin, name, start, min(stop, 5000))
+        if name == FIRST:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        yield from stream(origin, name, 5000, stop)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(hub, "stream", fill_up)
+        with pytest.raises(CannotRunError, match=r"no space left.*goes on from where it was"):
+            fetched(REPO)
+    assert addressed_by(fetched(REPO)[1]) == tiny_tensors()
+    assert fake_hub.served[FIRST] == len(FILES[FIRST])
+
+
+def test_a_run_that_has_to_wait_for_another_says_so(fake_hub, commit, monkeypatch):
+    monkeypatch.setattr(claims, "SILENT_WAIT_SECONDS", 0.01)
+    told = threading.Event()
+    with (
+        ThreadPoolExecutor(1) as pool,
+        progress.listening(lambda update: "waiting" in update.label and told.set()),
+        claims.changing(download_folder(REPO, commit)),
+    ):
+        waiting = pool.submit(fetched, REPO)
+        assert told.wait(60)
+        assert not fake_hub.served
+    assert addressed_by(waiting.result()[1]) == tiny_tensors()
 
 
 def test_two_runs_share_one_download(fake_hub, commit):

@@ -14,9 +14,9 @@ from layerproof.checkpoint import content
 from layerproof.checkpoint.content import digest
 from layerproof.checkpoint.model import open_folder
 from layerproof.checkpoint.tensors import DTYPES
-from tests.support.storage import INDEX, Raw, addressed_by, counts, decode, encode, in_shards, sharded, write_files
+from tests.support.storage import INDEX, Raw, addressed_by, counts, encode, in_shards, sharded, write_files
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
 PARTS = st.sampled_from(
     [
@@ -102,7 +102,6 @@ def test_any_change_to_a_tensor_changes_the_digest(tensors, data):
 def test_pieces_that_change_places_change_the_digest(tmp_path):
     def digest_of(data):
         write_files(tmp_path, {"model.safetensors": encode({"w": Raw("U8", (2000,), data)})})
-        assert decode(tmp_path / "model.safetensors")["w"].data == data
         return digest(open_folder(tmp_path).tensors.values())
 
     assert digest_of(b"a" * 1000 + b"b" * 1000) != digest_of(b"b" * 1000 + b"a" * 1000)

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -110,7 +111,7 @@ def test_a_run_that_began_after_the_listing_is_spared(three, monkeypatch):
 
 def test_the_shards_of_a_killed_run_are_pruned_but_not_while_one_is_sharding(three, tmp_path, home):
     for folder in three:
-        subprocess.run(["rm", "-r", folder], check=True)
+        shutil.rmtree(folder)
     assert {entry.kind for entry in inventory()} == {"loose shard"}
     with drafting(open_folder(tmp_path / "model[0]")):
         assert prune(0).removed == []

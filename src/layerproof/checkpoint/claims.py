@@ -4,29 +4,41 @@ import os
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from layerproof import progress
+
+SILENT_WAIT_SECONDS = 1.0
+
 _held: weakref.WeakKeyDictionary[object, Path] = weakref.WeakKeyDictionary()
 
 
-def changing(folder: Path) -> FileLock:
-    """The lock to hold while changing `folder`, or while making or counting claims on it."""
-    return FileLock(_locks(folder) / "change")
+@contextmanager
+def changing(folder: Path) -> Iterator[None]:
+    """Hold this while changing `folder`, and while making or counting claims on it."""
+    lock = _change_lock(folder)
+    try:
+        held = lock.acquire(timeout=SILENT_WAIT_SECONDS)
+    except Timeout:
+        with progress.track("waiting for another run on this model", 1):
+            held = lock.acquire()
+    with held:
+        yield
 
 
 @contextmanager
 def idle(folder: Path) -> Iterator[bool]:
     """Whether no run is changing or using `folder`. If so, none can begin to until this block ends."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(changing(folder).acquire(blocking=False))
-        except Timeout:
-            yield False
-        else:
-            yield not used_by_others(folder)
+    try:
+        held = _change_lock(folder).acquire(blocking=False)
+    except Timeout:
+        yield False
+        return
+    with held:
+        yield not used_by_others(folder)
 
 
 def claim(folder: Path, owner: object) -> None:
@@ -55,6 +67,10 @@ def used_by_others(folder: Path, owner: object | None = None) -> bool:
 def _release(lock: FileLock, path: Path) -> None:
     path.unlink(missing_ok=True)
     lock.release()
+
+
+def _change_lock(folder: Path) -> FileLock:
+    return FileLock(_locks(folder) / "change")
 
 
 def _locks(folder: Path) -> Path:

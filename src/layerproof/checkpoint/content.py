@@ -2,10 +2,9 @@
 
 import json
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,21 +67,19 @@ def sketch(layout: Layout) -> str:
 
 def transfer(layout: Layout, into: int | None = None, threads: int = THREADS, advance: Advance = lambda _: None) -> str:
     """The layout's digest. Given a file descriptor, the very bytes that are hashed are written to it as a shard."""
-    pieces = deque(enumerate(_pieces(layout.tensors)))
-    hashes = [b""] * len(pieces)
+    pieces = list(enumerate(_pieces(layout.tensors)))
+    queue, hashes = iter(pieces), [b""] * len(pieces)
     sources: dict[str, int] = {}
 
     def work() -> None:
         buffer = memoryview(bytearray(PIECE_BYTES))
         try:
-            with suppress(IndexError):  # no piece is left
-                while True:
-                    number, spans = pieces.popleft()
-                    data = _gather(spans, sources, buffer)
-                    hashes[number] = blake3(data).digest()
-                    if into is not None:
-                        _write(into, data, len(layout.header) + number * PIECE_BYTES)
-                    advance(len(data))
+            for number, spans in queue:
+                data = _gather(spans, sources, buffer)
+                hashes[number] = blake3(data).digest()
+                if into is not None:
+                    _write(into, data, len(layout.header) + number * PIECE_BYTES)
+                advance(len(data))
         finally:
             pieces.clear()  # a thread that fails, or is interrupted, stops the others
 

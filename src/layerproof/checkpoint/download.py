@@ -87,14 +87,14 @@ def _take(offer: _Offer, file: HubFile, folder: Path, name: str, advance: Advanc
     with contextlib.suppress(FileNotFoundError):  # pruned since it was offered, or a stub's shard is gone
         if offer.kind == "freed":
             stub = read_stub(folder, name)
-            if stub and file.matches(functools.partial(stub.read, folder / FREED), advance):
+            if stub and file.matches(functools.partial(stub.read, (folder / FREED).joinpath), advance):
                 path.unlink(missing_ok=True)
                 return True
         elif _matches(offer.path, file, advance):
             if offer.kind == "other revision":
                 link(offer.path, path)
             elif offer.kind == "hub cache":  # a symbolic link, which --delete-original leaves alone
-                path.parent.mkdir(exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 path.unlink(missing_ok=True)
                 path.symlink_to(offer.path.resolve())
             return True
@@ -115,7 +115,7 @@ def _fetch(origin: Origin, folder: Path, name: str, advance: Advance) -> bool:
                 advance(len(chunk))
         if sound := _matches(partial, file, lambda _: None):
             break
-    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
     partial.replace(folder / name)
     return sound
 

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -34,13 +35,13 @@ class Stub(BaseModel):
     header: bytes
     extents: list[Extent]  # in file order, none empty
 
-    def read(self, shards: Path, offset: int, length: int) -> bytes:
+    def read(self, path_of: Callable[[str], Path], offset: int, length: int) -> bytes:
         stop = offset + length
         parts = [self.header[offset:stop]]
         number = max(bisect.bisect_right(self.extents, offset, key=lambda extent: extent.offset) - 1, 0)
         while number < len(self.extents) and (extent := self.extents[number]).offset < stop:
             skipped = max(offset - extent.offset, 0)
-            with (shards / extent.shard).open("rb") as shard:
+            with path_of(extent.shard).open("rb") as shard:
                 shard.seek(extent.shard_offset + skipped)
                 parts.append(shard.read(max(min(extent.length, stop - extent.offset) - skipped, 0)))
             number += 1
@@ -66,7 +67,9 @@ class DownloadedFiles(LocalFiles):
 
     def read(self, file: str, offset: int, length: int) -> bytes:
         stub = self.stubs.get(self.address(file))
-        return stub.read(self.folder / FREED, offset, length) if stub else super().read(file, offset, length)
+        if stub is None:
+            return super().read(file, offset, length)
+        return stub.read((self.folder / FREED).joinpath, offset, length)
 
 
 def download_folder(repo: str, commit: str) -> Path:

@@ -56,37 +56,45 @@ class Freeing:
     def _free(self, name: str, modules: set[str], advance: Advance) -> None:
         files = self.checkpoint.files
         assert isinstance(files, DownloadedFiles)
-        shards = dict(self._shards[module][::-1] for module in modules)
-        stub, freed = self._stub(name, modules), files.folder / FREED
-        drafts = stub.model_copy(update={"extents": [e._replace(shard=str(shards[e.shard])) for e in stub.extents]})
-        for shard in shards.values():
-            sync(shard)
-        if not files.origin.files[name].matches(functools.partial(drafts.read, freed), advance):
+        stub = self._stub(name, modules)
+        shards = {_link_name(digest): path for path, digest in map(self._shards.__getitem__, modules)}
+        for path in shards.values():
+            sync(path)
+        if not files.origin.files[name].matches(functools.partial(stub.read, shards.__getitem__), advance):
             self.kept[name] = "does not have the hub's hash when put together again from its shards"
             return
         with self._lock, changing(files.folder):
             if used_by_others(files.folder, files):
                 self.kept[name] = "is in use by another run"
                 return
-            freed.mkdir(exist_ok=True)
-            for digest, shard in shards.items():
-                if not ((freed / digest).exists() and (freed / digest).samefile(shard)):
-                    link(shard, freed / "draft")
-                    sync(freed / "draft")
-                    (freed / "draft").replace(freed / digest)
-            write_atomically(stub_path(files.folder, name), stub.model_dump_json())
-            for path in (stub_path(files.folder, name), freed, files.folder):
-                sync(path)
+            _record(stub, shards, files.folder, name)
             files.stubs[files.address(name)] = stub
             (files.folder / name).unlink()
             self.freed_bytes += files.sizes[name]
 
     def _stub(self, name: str, modules: set[str]) -> Stub:
+        places = {}
+        for module in modules:
+            path, digest = self._shards[module]
+            places |= {t.name: (_link_name(digest), t.offset) for t in self._layouts[module].placed_in(path).tensors}
         header = self.checkpoint.headers[name]
-        places = {
-            tensor.name: (self._shards[module][1], tensor.offset)
-            for module in modules
-            for tensor in self._layouts[module].placed_in(self._shards[module][0]).tensors
-        }
         extents = [Extent(t.offset, t.length, *places[t.name]) for t in header.tensors if t.length]
         return Stub(header=self.checkpoint.files.read(name, 0, header.data_start), extents=extents)
+
+
+def _record(stub: Stub, shards: Mapping[str, Path], folder: Path, name: str) -> None:
+    """Leaves on disk, in the download's own folder, all that it takes to read the file once it is gone."""
+    freed = folder / FREED
+    freed.mkdir(exist_ok=True)
+    for link_name, shard in shards.items():
+        if not ((freed / link_name).exists() and (freed / link_name).samefile(shard)):
+            link(shard, freed / "draft")  # and then renamed, since an earlier stub may rest on the name
+            sync(freed / "draft")
+            (freed / "draft").replace(freed / link_name)
+    write_atomically(stub_path(folder, name), stub.model_dump_json())
+    for path in (stub_path(folder, name), freed, folder):
+        sync(path)
+
+
+def _link_name(digest: str) -> str:
+    return f"{digest}.safetensors"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from http import HTTPStatus
 from time import sleep
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -98,7 +99,8 @@ def _window(origin: Origin, name: str, start: int, stop: int) -> Iterator[bytes]
         with get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
             hf_raise_for_status(response)
             served = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
-            at = int(served[1]) if served else 0  # some mirrors answer a range with the whole file
+            whole = response.status_code != HTTPStatus.PARTIAL_CONTENT  # some mirrors ignore a range
+            at = 0 if whole else int(served[1]) if served else start
             for chunk in response.iter_bytes() if at <= start else ():
                 if wanted := chunk[max(start - at, 0) : stop - at]:
                     yield wanted
