@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from layerproof.cache import cache_key
 from layerproof.checkpoint.content import digest
 from layerproof.checkpoint.model import Checkpoint, open_folder
+from layerproof.checkpoint.selection import companions
 from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.teacher import forced_pass
 
@@ -39,7 +40,10 @@ class SourcePass:
 
 def source_key(source: Checkpoint, windows: torch.Tensor, device: torch.device, dtype: torch.dtype) -> str:
     """The files are known by their inodes and times of change, which any write moves: hashing them is a whole pass."""
-    stats = (Path(source.files.address(name)).stat() for name in source.files.sizes)
+    weights = {tensor.file for tensor in source.tensors.values()}  # in shards, once the originals are deleted
+    stats = (
+        Path(file).stat() for file in (*sorted(weights), *map(source.files.address, companions(source.files.sizes)))
+    )
     files = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     return cache_key(source.id, files, windows.tolist(), kind, str(dtype))
