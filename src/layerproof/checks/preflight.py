@@ -1,10 +1,9 @@
 """Mistakes in the settings that would otherwise show only after hours of work."""
 
-import tempfile
 from importlib.util import find_spec
-from pathlib import Path
 
 from layerproof.errors import UsageError
+from layerproof.report.files import require_writable
 from layerproof.settings import Settings
 from layerproof.stages import Stage
 
@@ -23,8 +22,7 @@ def preflight(settings: Settings) -> None:
         from layerproof.checks.quality.text import read_text
 
         read_text(settings.quality)
-    if settings.out is not None:
-        _require_writable(settings.out)
+    require_writable(settings.out)
 
 
 def _require_ray(settings: Settings) -> None:
@@ -32,11 +30,3 @@ def _require_ray(settings: Settings) -> None:
         raise UsageError("flow.ray_address needs Ray. Install it with `pip install 'layerproof[ray]'`.")
     if ":" in settings.device:
         raise UsageError(f"Ray chooses each layer's GPU, so it cannot be {settings.device}. Use --device cuda.")
-
-
-def _require_writable(out: Path) -> None:
-    """Tries the nearest folder that exists, so that a refused run makes none."""
-    try:
-        tempfile.TemporaryFile(dir=next(path for path in (out, *out.parents) if path.exists())).close()
-    except OSError as error:
-        raise UsageError(f"Cannot write the report to {out}: {error.strerror}. Give --out another folder.") from None
