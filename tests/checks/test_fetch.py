@@ -153,6 +153,12 @@ def test_a_source_with_a_wrong_hash_is_not_the_checkpoints_fault(fake_hub, commi
         fetched(write_files(tmp_path, FILES), source=REPO)
 
 
+def test_a_file_that_is_listed_but_not_served_is_no_misuse(fake_hub, commit):
+    fake_hub.fail(FIRST, status=404, headers={"X-Error-Code": "EntryNotFound"})
+    with pytest.raises(CannotRunError, match="does not serve"):
+        fetched(REPO)
+
+
 def test_room_is_checked_before_a_byte_is_downloaded(fake_hub, commit, monkeypatch, home):
     usage = shutil.disk_usage(home)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=50_000))

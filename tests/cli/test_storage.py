@@ -53,7 +53,7 @@ def test_the_listing_has_each_kind_and_counts_shared_files_once(fake_hub, home, 
     assert size_of(inventory()) == on_disk(home)
     assert run(["storage"]) == 0
     lines = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
-    for row in (["download", f"{REPO}@{commit[:7]}"], ["shards", f"{REPO}@{commit[:7]}"], ["2", "results"]):
+    for row in (["download", f"{REPO}@{commit[:7]}"], ["shards", f"{REPO}@{commit[:7]}"], ["result", "x"]):
         assert row in lines
 
 
@@ -115,6 +115,16 @@ def test_the_shards_of_a_killed_run_are_pruned_but_not_while_one_is_sharding(thr
     assert {entry.kind for entry in inventory()} == {"loose shard"}
     with drafting(open_folder(tmp_path / "model[0]")):
         assert prune(0).removed == []
+    prune(0)
+    assert on_disk(home) == 0
+
+
+def test_what_streaming_leaves_is_pruned_but_not_while_a_run_holds_shards(tmp_path, home):
+    left = {"results/source-passes/key/logits.safetensors": b"x", "shards/.compressed-abc/lm_head.safetensors": b"x"}
+    write_files(home, left)
+    _, shards = sharded(write_files(tmp_path, tiny_files()))
+    assert prune(0).removed == []
+    del shards
     prune(0)
     assert on_disk(home) == 0
 

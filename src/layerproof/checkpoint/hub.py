@@ -37,16 +37,10 @@ def list_revision(repo: str, revision: str | None) -> Origin:
             info = api.model_info(repo, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
             if not COMMIT.fullmatch(commit := info.sha or ""):
                 raise UsageError(f"{repo} has no commit yet.")
-            files = {
-                entry.path: HubFile(
-                    size=entry.size, hash=entry.lfs.sha256 if entry.lfs else entry.blob_id, lfs=bool(entry.lfs)
-                )
-                for entry in api.list_repo_tree(repo, revision=commit, recursive=True)
-                if isinstance(entry, RepoFile) and _stays_inside(entry.path)
-            }
-            return Origin(id=repo, revision=commit, asked_as=revision or constants.DEFAULT_REVISION, files=files), bool(
-                info.gated
-            )
+            entries = api.list_repo_tree(repo, revision=commit, recursive=True)
+            files = {e.path: _described(e) for e in entries if isinstance(e, RepoFile) and _stays_inside(e.path)}
+        asked_as = revision or constants.DEFAULT_REVISION
+        return Origin(id=repo, revision=commit, asked_as=asked_as, files=files), bool(info.gated)
 
     origin, gated = _patiently(ask)
     if gated:  # anyone may list a gated repo; only a read tells whether this token may have it
@@ -111,6 +105,10 @@ def _window(origin: Origin, name: str, start: int, stop: int) -> Iterator[bytes]
         raise HubBusyError(f"The hub broke off {name} of {origin.id} at byte {at:,}. Run the same command again.")
 
 
+def _described(entry: RepoFile) -> HubFile:
+    return HubFile(size=entry.size, hash=entry.lfs.sha256 if entry.lfs else entry.blob_id, lfs=entry.lfs is not None)
+
+
 def _stays_inside(path: str) -> bool:
     """Names become paths here. Those that begin with a dot are also kept for layerproof's own notes."""
     return all(part and not part.startswith(".") for part in path.split("/")) and "\0" not in path
@@ -148,6 +146,8 @@ def _plain_errors(repo: str, revision: str | None) -> Iterator[None]:
         raise UsageError(
             f"{repo} has no branch, tag or commit '{revision}'. See its hub page for those it has."
         ) from None
+    except errors.RemoteEntryNotFoundError:
+        raise CannotRunError(f"{host} lists a file of {repo} that it does not serve. Try without a mirror.") from None
     except errors.HfHubHTTPError as error:
         raise _refusal(repo, revision, error.response) from None
     except (httpx.LocalProtocolError, UnicodeEncodeError):

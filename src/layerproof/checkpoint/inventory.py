@@ -14,11 +14,11 @@ from layerproof.checkpoint.shards import DRAFT
 from layerproof.checkpoint.store import STORE
 from layerproof.home import area
 
-Kind = Literal["download", "shards", "loose shard", "result"]
+Kind = Literal["download", "shards", "loose shard", "result", "source pass", "compressed copy"]
 
 _DOWNLOAD = re.compile(r".+--.+@[0-9a-f]{40,64}")
 _SHARDS = re.compile(rf".*-[0-9a-f]{{8}}(-[0-9a-f]{{16}}|{re.escape(DRAFT)})")
-_RESULT = re.compile(r"[0-9a-f]{64}\b.*")
+_RESULT = re.compile(r"[0-9a-f]{64}\.json")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Entry:
     path: Path
     files: dict[tuple[int, int], int]  # sizes by device and inode, since entries share files through hard links
     last_used: float
-    model: str = ""
+    model: str = ""  # only of the folders that runs claim
     revision: str = ""
     in_use: bool = False
     sole_copy: bool = False  # the originals were deleted
@@ -40,10 +40,14 @@ def inventory() -> list[Entry]:
     folders = [*_downloads(), *_shard_folders()]
     linked = {file for entry in folders for file in entry.files}
     sharding = any(entry.in_use and entry.path.name.endswith(DRAFT) for entry in folders)
-    stored = _files("loose shard", (area("shards") / STORE).glob("*.safetensors"), in_use=sharding)
+    stored = _unclaimed("loose shard", (area("shards") / STORE).glob("*.safetensors"), in_use=sharding)
     loose = [entry for entry in stored if linked.isdisjoint(entry.files)]  # of a run that was cut short
-    results = _files("result", _named(area("results"), _RESULT))
-    return sorted([*folders, *loose, *results], key=lambda entry: entry.last_used)
+    results = _unclaimed("result", _named(area("results"), _RESULT))
+    # Generation and quality make these without a claim of their own, but only while their run holds its shards.
+    streaming = any(entry.in_use and entry.kind == "shards" for entry in folders)
+    passes = _unclaimed("source pass", area("results").glob("source-passes/*"), in_use=streaming)
+    compressed = _unclaimed("compressed copy", area("shards").glob(".compressed-*"), in_use=streaming)
+    return sorted([*folders, *loose, *results, *passes, *compressed], key=lambda entry: entry.last_used)
 
 
 def size_of(entries: Iterable[Entry]) -> int:
@@ -76,7 +80,7 @@ def _folder(kind: Kind, folder: Path, model: str, revision: str) -> Iterator[Ent
         yield Entry(kind, folder, _sizes(folder), folder.stat().st_mtime, model, revision, in_use, is_sole_copy(folder))
 
 
-def _files(kind: Kind, paths: Iterable[Path], *, in_use: bool = False) -> Iterator[Entry]:
+def _unclaimed(kind: Kind, paths: Iterable[Path], *, in_use: bool = False) -> Iterator[Entry]:
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
             yield Entry(kind, path, _sizes(path), path.stat().st_mtime, in_use=in_use)

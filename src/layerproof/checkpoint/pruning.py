@@ -1,6 +1,7 @@
 """Removing what was used least recently until what layerproof keeps fits a budget."""
 
 import contextlib
+import os
 import shutil
 from collections import Counter
 from dataclasses import dataclass
@@ -41,14 +42,11 @@ def prune(budget: int, *, sole_copies: bool = False, dry_run: bool = False) -> P
 
 def _remove(entry: Entry, sole_copies: bool) -> bool:
     """Asks again under the folder's lock, as a run may have started since the listing."""
-    if not entry.path.is_dir():
-        entry.path.unlink(missing_ok=True)
-        return True
-    with idle(entry.path) as is_idle:
-        if not is_idle or (not sole_copies and is_sole_copy(entry.path)):
+    with idle(entry.path) if entry.model else contextlib.nullcontext(True) as is_idle:
+        if not is_idle or (entry.model and not sole_copies and is_sole_copy(entry.path)):
             return False
         with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(entry.path)
+            (shutil.rmtree if entry.path.is_dir() else os.unlink)(entry.path)
     return True
 
 

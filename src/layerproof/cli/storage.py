@@ -75,7 +75,7 @@ def _rows(entries: Iterable["Entry"]) -> Iterator[tuple[str, ...]]:
     for *others, last in groups.values():
         notes = {"in use": last.in_use, "originals deleted": last.sole_copy}
         yield (
-            last.kind if last.model else f"{len(others) + 1:,} {last.kind}{'s' if others else ''}",
+            last.kind if last.model else f"{last.kind} x {len(others) + 1:,}",
             f"{last.model}@{last.revision[:7]}" if last.revision else last.model,
             readable(size_of([*others, last])),
             f"{datetime.fromtimestamp(last.last_used):%Y-%m-%d %H:%M}",
