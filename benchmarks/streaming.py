@@ -1,6 +1,6 @@
 """layerproof's streaming against AirLLM and accelerate: an 8-layer Llama of 4096 x 14336, 12 tokens, warm page cache.
 
-python benchmarks/streaming.py FOLDER [--device cuda:0] [--shrink N]
+python -m benchmarks.streaming FOLDER [--device cuda:0] [--shrink N]
 
 FOLDER gets 5.5 GB of checkpoints, and LAYERPROOF_HOME as much in shards.
 """
@@ -16,13 +16,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from streaming_models import PROMPTS, llama, random_checkpoint
 
+from benchmarks.streaming_models import PROMPTS, llama, random_checkpoint
 from layerproof.checkpoint.model import Checkpoint
 from layerproof.device.memory import free_cached_memory, peak_memory
 from layerproof.settings.fields import GB
 from layerproof.streaming.greedy import Transcript, generate
-from layerproof.streaming.model import StreamedModel
+from layerproof.streaming.model import WINDOW_BYTES, StreamedModel
 from layerproof.streaming.plan import make_plan
 from layerproof.streaming.reference import Placement, load_reference
 from layerproof.streaming.skeleton import Model
@@ -47,9 +47,9 @@ class Bench:
         self._all_bytes = TOKENS * sum(tensor.length for tensor in shards.tensors.values())
         self.logits = self._generate(load_reference(self._plan, device, Placement.FULL)).logits
 
-    def ours(self, pinned_budget: int = 0, *, prefetch: bool = True, count_pinning: bool = False) -> Timing:
+    def ours(self, pinned_budget: int = 0, *, window: int = WINDOW_BYTES, count_pinning: bool = False) -> Timing:
         plan = make_plan(self.shards, False)
-        with StreamedModel(plan, self.device, prefetch=prefetch, pinned_budget=pinned_budget) as streamed:
+        with StreamedModel(plan, self.device, window=window, pinned_budget=pinned_budget) as streamed:
             if not count_pinning:
                 self._generate(streamed.model, 1)
             before = streamed.supply.bytes_moved
@@ -92,7 +92,7 @@ def main() -> None:
         ("AirLLM after gc.freeze()", bf16, partial(bf16.airllm, freeze=True)),
         ("accelerate cpu_offload", bf16, bf16.offload),
         ("layerproof, page cache", bf16, bf16.ours),
-        ("layerproof, one weight at a time", bf16, partial(bf16.ours, prefetch=False)),
+        ("layerproof, one weight at a time", bf16, partial(bf16.ours, window=0)),
         ("layerproof, pinned, with the pinning", bf16, partial(bf16.ours, PINNED_BUDGET, count_pinning=True)),
         ("layerproof, once pinned", bf16, partial(bf16.ours, PINNED_BUDGET)),
         ("layerproof, NVFP4, page cache", nvfp4, nvfp4.ours),
@@ -107,10 +107,8 @@ def main() -> None:
             timing = run()
         baseline = baseline or timing.seconds
         difference = (timing.transcript.logits - bench.logits).abs().max()
-        print(
-            f"| {name} | {timing.seconds:.2f} | {baseline / timing.seconds:.1f}x "
-            f"| {timing.bytes_moved / GB / timing.seconds:.1f} GB/s | {(peak.bytes or 0) / 1e6:.0f} MB | {difference:g} |"
-        )
+        speed = f"{baseline / timing.seconds:.1f}x | {timing.bytes_moved / GB / timing.seconds:.1f} GB/s"
+        print(f"| {name} | {timing.seconds:.2f} | {speed} | {(peak.bytes or 0) / 1e6:.0f} MB | {difference:g} |")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def llama(shrink: int = 1) -> PreTrainedConfig:
 
 def moe(shrink: int = 1) -> PreTrainedConfig:
     """DeepSeek-V4-Pro's experts, 64 to a layer."""
-    sizes = {"hidden_size": 7168 // shrink, "moe_intermediate_size": 3072 // shrink}
+    sizes = {"hidden_size": 7168 // shrink, "moe_intermediate_size": 3072 // shrink, "head_dim": 128}
     return Qwen3MoeConfig(
         **sizes, num_hidden_layers=2, num_experts=64, num_experts_per_tok=6, vocab_size=32000, dtype="bfloat16"
     )

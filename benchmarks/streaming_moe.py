@@ -1,6 +1,6 @@
 """The generation stage on two layers of 64 NVFP4 experts of 3072 x 7168, under a 4 GB cap.
 
-python benchmarks/streaming_moe.py FOLDER [--device cuda:0] [--shrink N]
+python -m benchmarks.streaming_moe FOLDER [--device cuda:0] [--shrink N]
 
 A layer is 2.4 GB packed and 8.5 GB decoded. FOLDER gets 5.8 GB, and LAYERPROOF_HOME as much in shards.
 """
@@ -9,8 +9,8 @@ import argparse
 from pathlib import Path
 
 import torch
-from streaming_models import moe, random_checkpoint
 
+from benchmarks.streaming_models import moe, random_checkpoint
 from layerproof.checks.generation.judgement import judge_generation
 from layerproof.settings import Settings
 

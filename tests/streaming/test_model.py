@@ -92,14 +92,14 @@ def test_no_decoded_weight_outlives_its_product():
     assert most_alive == 1
 
 
-@pytest.mark.parametrize("prefetch", [True, False])
-def test_the_next_layer_is_on_its_way_before_this_one_ends(prefetch, reads):
+@pytest.mark.parametrize("window", [1, 0])
+def test_the_next_layer_is_on_its_way_before_this_one_ends(window, reads):
     layers_begun = set()
-    with streamed("llama-ct", prefetch=prefetch) as model:
+    with streamed("llama-ct", window=window) as model:
         mlp = model.model.get_submodule("model.layers.0.mlp")
         mlp.register_forward_hook(lambda *_: layers_begun.update(role_of(t.name).layer for r in reads for t in r))
         model(TOKEN)
-    assert (1 in layers_begun) == prefetch
+    assert (1 in layers_begun) == bool(window)
 
 
 def test_only_the_tokens_rows_of_the_embedding_are_read(reads):
@@ -110,7 +110,7 @@ def test_only_the_tokens_rows_of_the_embedding_are_read(reads):
 
 def test_one_pass_over_the_weights_serves_every_prompt_and_shows_progress(reads):
     updates = []
-    with streamed("llama-ct", prefetch=False) as model, progress.listening(updates.append):
+    with streamed("llama-ct", window=0) as model, progress.listening(updates.append):
         generate(model.model, CPU, [[70], [71, 72], [73, 74, 75]], 4, model.plan.layers, "streaming")
     assert sum(tensor.name == "model.layers.1.mlp.up_proj.weight_packed" for read in reads for tensor in read) == 4
     assert (updates[-1].done, updates[-1].total) == (8, 8)

@@ -22,6 +22,7 @@ from layerproof.errors import TransientError
 
 PIECE_BYTES = 16 * 2**20  # what one thread reads and copies at a time, and so the size of its pinned buffer
 THREADS = min(16, 2 * (os.cpu_count() or 1))
+SMALL_SHARE = 1 / 64  # of a piece: a read up to this size takes less time than handing it to a thread
 ALIGNMENT = 256  # as a fresh allocation's: cuBLAS picks its kernel, and so its rounding, by the address
 
 
@@ -121,7 +122,10 @@ class Reader:
         return self.start(tensors).result()
 
     def start(self, tensors: Iterable[StoredTensor]) -> Pending:
-        """Begin reading and return at once. Reads are served in the order in which they were started."""
+        """Begin reading and return at once. Reads are served in the order in which they were started.
+
+        A small one is done here and now, so that a token's embedding does not queue behind the layers read ahead.
+        """
         places, scalars, size = {}, [], 0
         for tensor in sorted(set(tensors), key=lambda tensor: (tensor.file, tensor.offset)):
             if tensor.dtype in WIDE_FLOATS and tensor.numel == 1:
@@ -129,6 +133,11 @@ class Reader:
             else:
                 places[tensor] = size
                 size += tensor.length + -tensor.length % ALIGNMENT
+        if size <= SMALL_SHARE * PIECE_BYTES:
+            files, host = OpenFiles(), torch.empty(size, dtype=torch.uint8, device="cpu")
+            for spans in _pieces(places):
+                self._fill(host, spans, files, None)
+            return Pending(Loaded(host.to(self.device), places, read_scalars(files.read, scalars)), [])
         with torch.inference_mode(False):  # the mode is per thread, and other threads are to write here
             loaded = Loaded(torch.empty(size, dtype=torch.uint8, device=self.device), places, {})
             targets = loaded.buffer.split(PIECE_BYTES) if size else ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -22,15 +23,20 @@ from layerproof.streaming.skeleton import Model, compute_own_tensors
 # Sees each weight as it is handed to the model, and may hand over something else.
 Tap = Callable[[torch.Tensor, Binding, Loaded], torch.Tensor]
 
+# Small layers are read further ahead than one, up to this much in all, or the reader's threads would stand idle.
+WINDOW_BYTES = 640 * 10**6
+MOST_HELD = 5
+
 
 class StreamedModel(AirLLMBaseModel):
     """Layers cross to the device packed, and each matrix is decoded for the one product that needs it.
 
-    With `prefetch` the next layer loads while this one runs; without, the device holds one weight at a time.
+    The next layer loads while this one runs, and so do any more that fit in `window` bytes. With a window of 0 the
+    device holds one weight at a time.
     The plan's model becomes this one's, so a plan serves once.
     """
 
-    def __init__(self, plan: Plan, device: torch.device, *, prefetch: bool = True, pinned_budget: int = 0) -> None:
+    def __init__(self, plan: Plan, device: torch.device, *, window: int = WINDOW_BYTES, pinned_budget: int = 0) -> None:
         # AirLLM's constructor is left out: it would split the checkpoint again and may run the code in it.
         self.plan, self.config, self.generation_config = plan, plan.model.config, GenerationConfig()
         self.running_device, self.running_dtype = str(device), self.config.dtype
@@ -39,7 +45,7 @@ class StreamedModel(AirLLMBaseModel):
         self.supply = Supply(device, pinned_budget)
         self.tap: Tap | None = None
         self._ran: set[Binding] = set()
-        self._prefetch, self._feed = prefetch, Feed(self.supply)
+        self._window, self._feed = window, Feed(self.supply)
         self._layer_parcels: list[Parcel] = []
         self._own_parcels: dict[Binding, Parcel] = {}
         self._routed: dict[nn.Module, RoutedExperts] = {}
@@ -92,9 +98,11 @@ class StreamedModel(AirLLMBaseModel):
             _lazy(module, attribute).makers[attribute] = make
 
     def _load_streamed_layer(self, idx: int) -> list[Parcel]:
-        """This layer and the next. After the head comes the first layer again, for the next token."""
-        parcels = self._layer_parcels
-        return [parcels[idx % len(parcels)], parcels[(idx + 1) % len(parcels)]] if self._prefetch else []
+        """This layer and those to read ahead. After the head comes the first layer again, for the next token."""
+        count = len(self._layer_parcels)
+        coming = [self._layer_parcels[(idx + ahead) % count] for ahead in range(min(MOST_HELD, max(count - 1, 2)))]
+        fitting = sum(total <= self._window for total in accumulate(parcel.bytes for parcel in coming))
+        return coming[: max(fitting, 2)] if self._window else []
 
     def move_layer_to_device(self, state_dict: list[Parcel]) -> None:
         self._feed.hold(state_dict)
@@ -135,7 +143,7 @@ class StreamedModel(AirLLMBaseModel):
         module = self.model.get_submodule(path)
         if module not in self._routed:
             stacks = [binding for binding in self.plan.bindings_under(path) if binding.experts]
-            self._routed[module] = RoutedExperts(module, stacks, self.supply, prefetch=self._prefetch)
+            self._routed[module] = RoutedExperts(module, stacks, self.supply, prefetch=self._window > 0)
         return self._routed[module]
 
 

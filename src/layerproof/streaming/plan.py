@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -28,11 +29,11 @@ class Plan:
     unused: list[Weight] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)  # why a tensor cannot be made, reading on from its name
 
-    @property
+    @cached_property
     def embedding(self) -> str | None:
         return path_of(self.model, self.model.get_input_embeddings())
 
-    @property
+    @cached_property
     def head(self) -> str | None:
         return path_of(self.model, self.model.get_output_embeddings())
 

@@ -1,5 +1,6 @@
 """The two runs: streamed within the cap, and loaded whole if that fits anywhere."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from layerproof.errors import CannotRunError
 from layerproof.settings import Settings
 from layerproof.settings.fields import GB
 from layerproof.streaming.greedy import Transcript, generate
-from layerproof.streaming.model import StreamedModel
+from layerproof.streaming.model import WINDOW_BYTES, StreamedModel
 from layerproof.streaming.plan import Plan, make_plan
 from layerproof.streaming.reference import Placement, load_reference, placements
 from layerproof.streaming.stock import stock_model
@@ -91,7 +92,8 @@ def _ours(
 ) -> Streamed:
     plan = make_plan(shards, settings.trust_remote_code)
     budget = int(settings.generation.host_memory_gb * GB)
-    with StreamedModel(plan, device, prefetch=prefetch, pinned_budget=budget) as streamed:
+    window = math.ceil(min(WINDOW_BYTES, (settings.max_vram_gb or math.inf) * GB / 2)) if prefetch else 0
+    with StreamedModel(plan, device, window=window, pinned_budget=budget) as streamed:
         steps = settings.generation.max_new_tokens
         transcript = generate(streamed.model, device, prompts, steps, plan.landmarks, "streamed generation")
     return Streamed(transcript, prefetch, streamed.supply.bytes_moved, streamed.idle_weights())

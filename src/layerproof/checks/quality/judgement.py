@@ -21,7 +21,7 @@ from layerproof.report.rules.streaming import QUALITY_LOSS
 from layerproof.settings import Settings
 from layerproof.settings.streaming import QualitySettings
 from layerproof.streaming.divergence import Divergence
-from layerproof.streaming.model import StreamedModel
+from layerproof.streaming.model import WINDOW_BYTES, StreamedModel
 from layerproof.streaming.plan import Plan, make_plan
 from layerproof.streaming.skeleton import CannotStreamError
 from layerproof.streaming.tokens import Tokens, has_tokenizer
@@ -41,11 +41,11 @@ def judge_quality(
     windows = _windows(text, next(filter(has_tokenizer, (shards, source)), None), plan, settings)
     scaled = scaled_weights(shards, plan)
 
-    prefetch = settings.max_vram_gb is None
+    window = WINDOW_BYTES if settings.max_vram_gb is None else 0
     key = source_key(source, windows, device, dtype)
     try:
-        teacher = source_pass(cache, key, windows, lambda: StreamedModel(source_plan, device, prefetch=prefetch))
-        with StreamedModel(plan, device, prefetch=prefetch) as streamed:
+        teacher = source_pass(cache, key, windows, lambda: StreamedModel(source_plan, device, window=window))
+        with StreamedModel(plan, device, window=window) as streamed:
             measured = measure(streamed, windows, teacher, scaled)
     except torch.OutOfMemoryError:
         raise CannotRunError(f"{device} has too little free memory for this text; lower quality.tokens") from None
