@@ -39,7 +39,7 @@ FAMILIES = {
     "lfm2": {"full_attn_idxs": [1, 3]},
     "llama4_text": HEAD | LOCAL_EXPERTS | {"intermediate_size_mlp": 256, "interleave_moe_layer_step": 2},
     "mixtral": LOCAL_EXPERTS,
-    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64, "num_key_value_heads": 4},
     "phi3": {},
     "qwen2_moe": MOE | {"num_experts": 4, "shared_expert_intermediate_size": 64, "mlp_only_layers": [1]},
     "qwen3_5_text": HEAD | LINEAR,

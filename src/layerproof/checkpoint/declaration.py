@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from layerproof.checkpoint.dialects import algorithm_format
 from layerproof.checkpoint.patterns import NameList
 from layerproof.checkpoint.weights import Dialect, Format
 
@@ -29,14 +30,14 @@ class Declaration:
     file: str
     dialect: Dialect | None  # None for an FP8 or MXFP4 config, which speaks only of its NVFP4 experts, if any
     excluded: NameList
-    default: Scheme = PLAIN  # of a linear layer that nothing else names
+    default: Scheme | None = PLAIN  # of a linear layer that nothing else names; None if that depends on its class
     layers: dict[str, Scheme] = field(default_factory=dict)  # ModelOpt: by a layer's name or its parent's
     groups: list[tuple[NameList, Scheme]] = field(default_factory=list)  # compressed-tensors
     experts: Scheme | None = None  # moe_quant_algo
     algorithm: str = ""
     kv_cache: str | None = None
 
-    def scheme_of(self, names: Sequence[str], *, is_expert: bool) -> Scheme:
+    def scheme_of(self, names: Sequence[str], *, is_expert: bool) -> Scheme | None:
         """Of the linear layer with these spellings, were it not excluded."""
         for name in names if self.layers else ():
             while name:
@@ -46,7 +47,7 @@ class Declaration:
         for targets, scheme in self.groups:
             if targets.for_compressed_tensors(names):
                 return scheme
-        return self.experts if is_expert and self.experts else self.default
+        return self.experts if is_expert and self.experts and not self.layers else self.default
 
 
 def read_declaration(file: str, table: Mapping[str, Any]) -> Declaration:
@@ -54,22 +55,22 @@ def read_declaration(file: str, table: Mapping[str, Any]) -> Declaration:
     table = _field(table, "quantization", dict) or table
     method = _field(table, "quant_method", str).lower()
     excluded = NameList(entry for key in EXCLUSION_KEYS for entry in _names(table, key))
-    groups = [_group(group) for group in _tables(table, "config_groups").values()]
+    groups = [_group(name, group) for name, group in _field(table, "config_groups", dict).items()]
     if method.startswith("compressed"):
-        # A name wins over a class, and "Linear" is the only class that holds weights of ours.
-        default = next((scheme for targets, scheme in groups if "Linear" in targets.entries), PLAIN)
-        return Declaration(file, Dialect.COMPRESSED_TENSORS, excluded, default, groups=groups)
+        # A name wins over a class. The files do not say which layers are of a family's own classes.
+        classes = {entry: scheme for targets, scheme in groups for entry in targets.entries if entry[:1].isupper()}
+        others = None if classes.keys() - {"Embedding"} else PLAIN
+        return Declaration(file, Dialect.COMPRESSED_TENSORS, excluded, classes.get("Linear", others), groups=groups)
 
     algorithm, experts = (_field(table, key, str).upper() for key in ("quant_algo", "moe_quant_algo"))
     is_modelopt = method.startswith("modelopt") or not method
-    if is_modelopt and not algorithm:
+    if is_modelopt and "quant_algo" not in table:
         raise BadDeclarationError("It names neither a quant_algo nor another quant_method than ModelOpt's.")
     default = _scheme(algorithm, table) if is_modelopt else PLAIN
-    if default.format is Format.UNSUPPORTED:
-        raise BadDeclarationError(f"Its quant_algo {algorithm!a} is none of ModelOpt's.")
     if groups and not any(scheme.static_inputs for _, scheme in groups):  # vLLM then takes it as weight-only
         default = default._replace(static_inputs=False)
-    layers = _tables(table, "quantized_layers")
+    listed = _field(table, "quantized_layers", dict)
+    layers = {name: _field(listed, name, dict) for name in listed}
     return Declaration(
         file,
         Dialect.MODELOPT if is_modelopt else None,
@@ -84,16 +85,17 @@ def read_declaration(file: str, table: Mapping[str, Any]) -> Declaration:
 
 def _scheme(algorithm: str, table: Mapping[str, Any]) -> Scheme:
     """From one of ModelOpt's quant_algo values."""
-    if algorithm in ("MIXED_PRECISION", "NO_QUANT", "NONE"):
-        return PLAIN
-    if algorithm in ("NVFP4", "NVFP4_AWQ", "NVFP4_SVD", "W4A16_NVFP4"):
-        return Scheme(Format.NVFP4, algorithm != "W4A16_NVFP4", _field(table, "group_size", int) or None, algorithm)
-    if algorithm.startswith(("FP8", "MXFP8")):
-        return Scheme(Format.FP8, algorithm == "FP8", algorithm=algorithm)
-    return Scheme(Format.MXFP4 if "MXFP4" in algorithm else Format.UNSUPPORTED, algorithm=algorithm)
+    format = algorithm_format(algorithm)
+    size = _field(table, "group_size", int) if format is Format.NVFP4 else 0
+    static = algorithm == "FP8" or algorithm.startswith("NVFP4")
+    return PLAIN if format is Format.PLAIN else Scheme(format, static, size or None, algorithm)
 
 
-def _group(group: Mapping[str, Any]) -> tuple[NameList, Scheme]:
+def _group(name: str, group: Any) -> tuple[NameList, Scheme]:
+    if not isinstance(group, dict):  # the name of a preset, with its targets
+        presets = {"NVFP4": Format.NVFP4, "MXFP4": Format.MXFP4, "FP8": Format.FP8}
+        format = next((format for start, format in presets.items() if name.startswith(start)), Format.UNSUPPORTED)
+        return NameList(_names({name: group}, name)), Scheme(format, static_inputs=name in ("NVFP4", "FP8"))
     weights, inputs = _field(group, "weights", dict), _field(group, "input_activations", dict)
     size = _field(weights, "group_size", int) or None
     match weights:
@@ -129,8 +131,3 @@ def _names(table: Mapping[str, Any], key: str) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise BadDeclarationError(f"Its {key} is not a list of names.")
     return names
-
-
-def _tables(table: Mapping[str, Any], key: str) -> dict[str, dict[str, Any]]:
-    tables = _field(table, key, dict)
-    return {name: _field(tables, name, dict) for name in tables}

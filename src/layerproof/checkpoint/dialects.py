@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from layerproof.checkpoint.weights import Format
+
 # Values of quant_method whose tensors `weights.py` can decode, besides those that begin with "modelopt".
 READ_METHODS = frozenset({"", "compressed-tensors", "compressed_tensors", "fp8", "fbgemm_fp8", "mxfp8", "mxfp4"})
 
+INTEGER_FORMATS = ("pack-quantized", "int-quantized", "marlin-24")  # of compressed-tensors
 METHOD_NAMES = {"quark": "AMD Quark", "gptq": "GPTQ (integer)", "awq": "AutoAWQ (integer)", "fp_quant": "FP-Quant"}
 
 # Tensors that only one dialect has, by the end of their names.
@@ -26,6 +29,17 @@ def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return next((table for table in tables if table and isinstance(table, dict)), {})
 
 
+def algorithm_format(algorithm: str) -> Format:
+    """The format of the weights under one of ModelOpt's quant_algo values."""
+    if algorithm in ("", "NONE", "NO_QUANT", "MIXED_PRECISION"):  # the last lists its quantised layers one by one
+        return Format.PLAIN
+    if algorithm in ("NVFP4", "NVFP4_AWQ", "NVFP4_SVD", "W4A16_NVFP4"):
+        return Format.NVFP4
+    if algorithm.startswith(("FP8", "MXFP8")):
+        return Format.FP8
+    return Format.MXFP4 if "MXFP4" in algorithm else Format.UNSUPPORTED
+
+
 def foreign_dialect(
     config: Mapping[str, Any], quant_config: Mapping[str, Any], metadata: Mapping[str, str], tensors: Iterable[str]
 ) -> str | None:
@@ -36,11 +50,16 @@ def foreign_dialect(
         return METHOD_NAMES.get(method, f"quant_method {method!a}")
     if encoding := table.get("weight_scale_encoding"):
         return f"NVFP4 with compressed block scales (weight_scale_encoding {encoding!a})"
-    if (algorithm := str(table.get("quant_algo")).upper()).startswith(("W4A8", "INT", "W8A8", "W4A16_AWQ")):
-        return f"ModelOpt {algorithm!a}"
+    if table.get("format") in INTEGER_FORMATS:
+        return f"compressed-tensors {table['format']} (integer)"
+    layers = table.get("quantized_layers")
+    for each in (table, *(layers.values() if isinstance(layers, dict) else ())):
+        match each:
+            case {"quant_algo": str(algorithm)} if algorithm_format(algorithm.upper()) is Format.UNSUPPORTED:
+                return f"ModelOpt's quant_algo {algorithm!a}"
     if not method and "bits" in table:
         return "MLX"
-    if any("format_version" in value and "layers" in value for value in metadata.values()):
+    if "format_version" in (text := str(metadata)) and "layers" in text:
         return MARKERS[".comfy_quant"]
     endings = tuple(MARKERS)
     marked = next((name for name in tensors if name.endswith(endings)), "")

@@ -73,6 +73,11 @@ class Role(NamedTuple):
     def leaf(self) -> str:
         return self.part.rpartition(".")[2]
 
+    @property
+    def is_routed(self) -> bool:
+        """Belongs to an expert that the router chooses, or to a stack of them."""
+        return ".experts." in f".{self.part}"
+
     def sibling(self, leaf: str) -> "Role":
         return self._replace(part=self.part.removesuffix(self.leaf) + leaf)
 

@@ -27,6 +27,7 @@ class NameList:
         self._any_glob = re.compile("|".join(map(fnmatch.translate, self._globs)) or "(?!)")
         self._patterns = {entry: _compiled(entry) for entry in sorted(self.entries) if entry.startswith("re:")}
         self._seconds_left = PATTERN_SECONDS
+        self._has_substring: dict[str, bool] = {}
 
     def for_modelopt(self, names: Sequence[str]) -> bool:
         """What the writer means: exact names and globs."""
@@ -34,7 +35,10 @@ class NameList:
 
     def for_vllm(self, names: Sequence[str]) -> bool:
         """vLLM with a ModelOpt config also takes any entry that is a plain substring of the name."""
-        return self.for_modelopt(names) or any(entry in name for name in names for entry in self.entries)
+        lines = "\n".join(names)
+        if lines not in self._has_substring:  # all of a layer's experts ask the same
+            self._has_substring[lines] = any(entry in lines for entry in self.entries)
+        return self._has_substring[lines] or self.for_modelopt(names)
 
     def for_sglang(self, names: Sequence[str]) -> bool:
         """SGLang with a ModelOpt config matches the whole name or any one of its dotted parts."""

@@ -46,11 +46,9 @@ def selftest(
     settings = (flags or DeviceFlags()).settings()
     areas = _chosen(only, [*AREAS, *KERNEL_STAGES])
     preflight(settings)
-    stages = [stage for stage in KERNEL_STAGES if stage in areas]
-    kernels = kernel_trials(settings.model_copy(update={"stages": stages})) if stages else ()
     trials: list[Trial] = []
     try:
-        for trial in chain(checkpoint_trials(settings, areas), kernels):  # a row at a time, as it takes minutes
+        for trial in chain(checkpoint_trials(settings, areas), kernel_trials(settings, areas)):
             heading = [] if trials and trials[-1].area == trial.area else [Text(trial.area, "bold")]
             print_lines([*heading, *_row(trial, text_width())])
             trials.append(trial)

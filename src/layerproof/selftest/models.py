@@ -26,8 +26,8 @@ class Model(StrEnum):
     MOE = "moe"  # as DeepSeek-V3, with MLA
 
 
-def write_source(model: Model, folder: Path, seed: int = 0) -> Path:
-    generator = torch.Generator().manual_seed(seed)
+def write_source(model: Model, folder: Path) -> Path:
+    generator = torch.Generator().manual_seed(0)
     config, layer = _dense() if model is Model.DENSE else _moe()
     layer |= {"input_layernorm": (HIDDEN,), "post_attention_layernorm": (HIDDEN,), "self_attn.o_proj": (HIDDEN, HIDDEN)}
     shapes: Shapes = {
@@ -46,8 +46,11 @@ def write_source(model: Model, folder: Path, seed: int = 0) -> Path:
         "vocab_size": VOCABULARY,
         "tie_word_embeddings": False,
     }
+    tensors = {
+        name if "bias" in name else f"{name}.weight": _random(shape, generator) for name, shape in shapes.items()
+    }
     folder.mkdir(parents=True)
-    save_file({f"{name}.weight": _random(shape, generator) for name, shape in shapes.items()}, folder / SINGLE_FILE)
+    save_file(tensors, folder / SINGLE_FILE)
     (folder / CONFIG).write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "truncation": None}))
     return folder
@@ -85,6 +88,7 @@ def _moe() -> tuple[dict[str, Any], Shapes]:
         "self_attn.kv_a_layernorm": (RANK,),
         "self_attn.kv_b_proj": (HEADS * (2 * HEAD - ROPE), RANK),
         "mlp.gate": (EXPERTS, HIDDEN),
+        "mlp.gate.e_score_correction_bias": (EXPERTS,),
     }
     for block in ("mlp.shared_experts", *(f"mlp.experts.{expert}" for expert in range(EXPERTS))):
         shapes |= _mlp(block, EXPERT_WIDTH)

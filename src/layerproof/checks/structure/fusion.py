@@ -31,7 +31,7 @@ def fused_groups(survey: Survey) -> Results:
                 odd.name, f"is {odd.format}, but is fused with {other.name}, which is {other.format}"
             )
         elif set(formats) == {Format.NVFP4}:
-            alike.setdefault((leaves, ".experts." in f".{role.part}"), []).append(members)
+            alike.setdefault((leaves, role.is_routed), []).append(members)
     yield from FUSED_PRECISION_MISMATCH.over(mixed.values())
     for (_, are_experts), groups in alike.items():
         yield from _unequal_scales(survey, groups, scales, are_experts=are_experts)

@@ -11,10 +11,13 @@ from layerproof.report.rules import structure as rules
 
 # What makes a layer past the declared count an MTP layer, whether or not the config declares one.
 MTP_PARTS = ("eh_proj", "enorm", "hnorm")
+# A model whose layers have one of these norms ends with a norm too.
+PRE_NORMS = frozenset({"input_layernorm", "post_attention_layernorm", "ln_1", "norm"})
 
 _EMBEDDING = re.compile(r"emb|wte")
 _HEAD = re.compile(r"head|embed_out|output|unembed|ff_out|predictions|\bout\b")
-_FINAL_NORM = re.compile(r"norm|ln_")
+_NORM = re.compile(r"norm|ln_", re.IGNORECASE)
+_NOT_MAIN = re.compile(r"\.bias$|_scale$|hc_head|position|token_type|per_layer")
 
 
 def layer_count(survey: Survey) -> Results:
@@ -30,10 +33,19 @@ def layer_count(survey: Survey) -> Results:
         return
 
     present = survey.layers.get(survey.decoder, {})
-    with_mtp_parts = {role.layer for role in survey.roles.values() if role.leaf in MTP_PARTS}
+    mtp_parts: dict[int, set[str]] = {}
+    for role in survey.roles.values():
+        if role.part in MTP_PARTS and role.layer is not None and role.stack == survey.decoder:
+            mtp_parts.setdefault(role.layer, set()).add(role.part)
+    yield from rules.MISSING_WEIGHT.over(
+        Case(f"{present[number]}.{part}", "is absent from its MTP layer")
+        for number, parts in mtp_parts.items()
+        for part in MTP_PARTS
+        if part not in parts and f"{present[number]}.e_proj" not in survey.roles  # some have eh_proj in two halves
+    )
     extra = [number for number in present if number >= declared + survey.architecture.mtp_layers]
     detail = f"lies past the {declared} layers that config.json declares"
-    yield from rules.UNEXPECTED_LAYER.over(Case(present[n], detail) for n in extra if n not in with_mtp_parts)
+    yield from rules.UNEXPECTED_LAYER.over(Case(present[n], detail) for n in extra if n not in mtp_parts)
 
     if survey.architecture.mtp_layers and not any(map(survey.is_mtp, survey.roles.values())):
         name = f"{_stem(survey, survey.decoder)}.{declared}"
@@ -69,20 +81,23 @@ def outer_modules(survey: Survey) -> Results:
     outside = [
         name
         for name, role in survey.roles.items()
-        if role.layer is None and not survey.is_mtp(role) and not VISION.search(name) and "hc_head" not in name
+        if role.layer is None and not (survey.is_mtp(role) or VISION.search(name) or _NOT_MAIN.search(name))
     ]
-    prefix = _stem(survey, survey.decoder).removesuffix(survey.decoder.rpartition(".")[2])
-    has_head = any(_HEAD.search(name) for name in outside)
+    norms = [name for name in outside if _NORM.search(name)]
+    heads = [name for name in outside if _HEAD.search(name) and name not in norms]
+    embeddings = [name for name in outside if _EMBEDDING.search(name) and name not in norms + heads]
     tables = (survey.checkpoint.config, survey.architecture.config)
-    is_untied = {table.get("tie_word_embeddings") for table in tables if "tie_word_embeddings" in table} == {False}
+    ties = [table["tie_word_embeddings"] for table in tables if "tie_word_embeddings" in table]
+    is_untied = bool(ties) and all(tie is False for tie in ties)
     generates = re.search(r"CausalLM|ConditionalGeneration|LMHead", str(survey.checkpoint.config.get("architectures")))
-    is_pre_norm = any(role.part == "input_layernorm" and survey.in_decoder(role) for role in survey.roles.values())
+    is_pre_norm = any(role.part in PRE_NORMS and survey.in_decoder(role) for role in survey.roles.values())
+    prefix = _stem(survey, survey.decoder).removesuffix(survey.decoder.rpartition(".")[2])
     cases = []
-    if not any(_EMBEDDING.search(name) for name in outside) and (is_untied or not has_head):
+    if not embeddings and (is_untied or not heads):  # of a tied pair, either may be the one that is stored
         cases.append(Case(f"{prefix}embed_tokens", "is absent"))
-    if is_pre_norm and not any(_FINAL_NORM.search(name) for name in outside):
+    if is_pre_norm and not norms:
         cases.append(Case(f"{prefix}norm", "is absent"))
-    if is_untied and generates and not has_head:
+    if is_untied and generates and not heads:
         cases.append(Case("lm_head", "is absent, and config.json does not tie it to the embedding"))
     yield from rules.MISSING_WEIGHT.over(cases)
 

@@ -38,7 +38,7 @@ def _split_weights(survey: Survey) -> dict[tuple[int, bool], list[Weight]]:
     for weight in survey.nvfp4:
         role = survey.roles[weight.name]
         if role.leaf in SPLIT_ALONG_INPUTS and survey.in_decoder(role):
-            weights.setdefault((weight.shape[-1], is_gated and ".experts." in role.part), []).append(weight)
+            weights.setdefault((weight.shape[-1], is_gated and role.is_routed), []).append(weight)
     return weights
 
 

@@ -28,18 +28,23 @@ FORMS = [
         "dense_h_to_4h dense_4h_to_h",
     )
 ]
-BLOCK_NAMES = frozenset({"self_attn", "mlp", "experts", "*", "shared_expert", "shared_experts"})
+OUTPUT_GATES = frozenset({"gate_proj", "g_proj"})  # which an attention block may have besides
+BLOCK_NAMES = frozenset({"self_attn", "attention", "mlp", "experts", "*", "shared_expert", "shared_experts"})
 
 # No hybrid leaves out only some of these norms, or one of these blocks without its norm.
 CORE_NORMS = frozenset({"input_layernorm", "post_attention_layernorm", "q_a_layernorm", "kv_a_layernorm", "q_norm"})
+CORE_NORMS |= {"k_norm", "pre_feedforward_layernorm", "post_feedforward_layernorm"}
 CORE_BLOCKS = frozenset({"self_attn", "mlp", "weight"})
 
+# Families whose routers have a bias that balances the experts' load.
+BIASED_ROUTERS = frozenset({"deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe"})
 # What some families leave out of their first layer, with nothing in the config to say so.
 FIRST_LAYER_LACKS = {"modernbert-decoder": "input_layernorm", "zaya": "router_states_scale"}
 
 # Quantisers' by-products, buffers that loaders rebuild, and extras that one layer alone has (RWKV, GPT-NeoX-Japanese).
 _OPTIONAL = re.compile(
-    r"[qkv]_(scale|bias|zero_point)$|\.(weight|input|output)_(?!l|n|p)|quantizer|inv_freq|pre_ln|dense_bias"
+    r"[qkv]_(scale|bias|zero_point)$|\.weight_|put_(scale|zero_point|global|amax|min|max)|quantizer|inv_freq"
+    r"|pre_ln|dense_bias"
 )
 _ROUTER = re.compile(r"gate$|gating|rout")
 
@@ -62,10 +67,15 @@ def absent_parts(survey: Survey) -> Results:
         peers = [node for node in group if not _borrows_keys(survey, node)]
         for case, severity in _against_peers(survey, peers):
             cases[case.tensor] = case, severity
+        cases |= {case.tensor: (case, "error") for case in _absent_norms(survey, peers)}
         if _usual(path.rpartition(".")[2]) in BLOCK_NAMES:
             spellings = {_usual(child): child for node in peers for child in node.children}
             for node in peers:
-                for child in _against_forms(survey, node) if node.role.stack == survey.decoder else ():
+                for child in (
+                    _against_forms(survey, node)
+                    if node.role.stack == survey.decoder or survey.is_mtp(node.role)
+                    else ()
+                ):
                     name = f"{node.name}.{spellings.get(child) or _spelling(child, node)}"
                     cases[name] = Case(name, "is absent, though the rest of its block is there"), "error"
     yield from graded(MISSING_WEIGHT, cases.values())
@@ -109,14 +119,40 @@ def _against_peers(survey: Survey, peers: list[Node]) -> Iterator[tuple[Case, Se
             kind = _kind(survey, node)
             for other in fuller:
                 absent = {_usual(child) for child in other - children}
-                if absent == {FIRST_LAYER_LACKS.get(survey.architecture.family)} and node.role.layer == 0:
+                if _is_first_layer_quirk(survey, node, absent):
                     break
-                is_certain = absent <= CORE_NORMS or absent <= CORE_BLOCKS or node.role.layer in layers[other]
+                is_certain = absent <= CORE_BLOCKS or node.role.layer in layers[other]
                 if is_certain or kinds[other][kind] >= kinds[children][kind]:
                     severity: Severity = "error" if is_certain or kinds[children][kind] == 1 else "warning"
                     detail = f"is absent, though {variants[other][0].name} has its like"
                     yield from ((Case(f"{node.name}.{child}", detail), severity) for child in sorted(other - children))
                     break
+
+
+def _absent_norms(survey: Survey, peers: list[Node]) -> Iterator[Case]:
+    """Layers of different kinds still have the same norms, if they have as many blocks to put them around."""
+    variants = {frozenset(node.children): node for node in peers}
+    norms = {children: {child for child in children if "norm" in child.lower()} for children in variants}
+    for node in peers if len(variants) > 1 else ():
+        ours = frozenset(node.children)
+        for theirs, peer in variants.items():
+            absent = norms[theirs] - ours
+            usual = set(map(_usual, absent))
+            is_alike = len(ours - norms[ours]) >= len(theirs - norms[theirs])
+            if (
+                norms[ours] < norms[theirs]
+                and usual <= CORE_NORMS
+                and is_alike
+                and not _is_first_layer_quirk(survey, node, usual)
+            ):
+                yield from (
+                    Case(f"{node.name}.{norm}", f"is absent, though {peer.name} has its like")
+                    for norm in sorted(absent)
+                )
+
+
+def _is_first_layer_quirk(survey: Survey, node: Node, absent: set[str]) -> bool:
+    return node.role.layer == 0 and absent == {FIRST_LAYER_LACKS.get(survey.architecture.family)}
 
 
 def _borrows_keys(survey: Survey, node: Node) -> bool:
@@ -134,9 +170,10 @@ def _against_forms(survey: Survey, node: Node) -> list[str]:
     children = {_usual(child) for child in node.children}
     if "experts" in children or "gate" in node.matrices:
         return _absent_from_moe(survey, node, children)
-    if not node.matrices or node.matrices in FORMS or _is_short_by_design(survey, node):
+    matrices = node.matrices - OUTPUT_GATES if node.matrices & {"q_proj", "o_proj"} else node.matrices
+    if not matrices or matrices in FORMS or _is_short_by_design(survey, node):
         return []
-    form = min((form for form in FORMS if node.matrices < form), key=len, default=frozenset())
+    form = min((form for form in FORMS if matrices < form), key=len, default=frozenset())
     return sorted(form - children)
 
 
@@ -156,6 +193,9 @@ def _absent_from_moe(survey: Survey, node: Node, children: set[str]) -> list[str
     for child, key in (("shared_experts", "n_shared_experts"), ("shared_expert", "shared_expert_intermediate_size")):
         if survey.architecture.size(key) and not any("shared" in name for name in children - {"shared_expert_gate"}):
             absent.append(child)
+    if "gate" in children and survey.architecture.family in BIASED_ROUTERS:
+        spellings = (f"{node.name}.gate.{leaf}" for leaf in ("e_score_correction_bias", "bias"))
+        absent += [] if any(name in survey.roles for name in spellings) else ["gate.e_score_correction_bias"]
     return absent
 
 

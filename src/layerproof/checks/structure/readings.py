@@ -28,8 +28,8 @@ class Kind(NamedTuple):
 # Weights are of order 0.01 to 100, and a global scale of 1.0 implies 2,688. The largest activations on record are of
 # order 100,000. Reciprocals imply millions.
 GLOBAL = Kind("global", 1e-6, 1e4)
-INPUT = Kind("input", 1e-5, 1e6)
-KV = Kind("kv", 1e-5, 1e5)
+INPUT = Kind("input", 1e-7, 1e6)
+KV = Kind("kv", 1e-7, 1e5)
 
 
 class Reading(NamedTuple):

@@ -4,6 +4,8 @@ import math
 from collections.abc import Hashable, Iterator
 from statistics import median
 
+from layerproof.checkpoint.files import LocalFiles
+from layerproof.checkpoint.weights import Format
 from layerproof.checks.structure.readings import GLOBAL, INPUT, KV, Reading
 from layerproof.checks.structure.survey import Results, Survey, graded
 from layerproof.report.findings import Case, Severity
@@ -24,7 +26,10 @@ TOO_FAR_BELOW_FOR_INPUTS = 512
 RECIPROCAL_WITHIN = 10  # an outlier whose reciprocal is this near the median was stored upside down
 
 FALLBACK = 1.0  # what quantisers write for an expert that is dead or was never calibrated
-MIN_PEERS = 3  # with fewer there is no telling which is the odd one, and all scales of the kind serve as peers
+PEEK_BYTES = 1024
+CODE_MAGNITUDES = 0x77  # a byte of two codes, less their signs
+LARGE_SCALE = 0x60  # 32 in E4M3
+MIN_PEERS = 3  # for a median to mean anything
 
 
 def scale_values(survey: Survey) -> Results:
@@ -33,10 +38,12 @@ def scale_values(survey: Survey) -> Results:
         invalid = (reading for reading in readings if reading.kind is kind and not reading.is_valid)
         yield from graded(rule, (_case(survey, reading, "", "error") for reading in invalid))
     absurd, outliers = [], []
-    for reading, usual in _with_medians(survey):
+    for reading, usual, has_peers in _with_medians(survey):
         if detail := _absurdity(reading, usual):
             absurd.append(_case(survey, reading, detail, "error", abs(math.log(reading.multiplier / usual))))
         elif severity := _outlier_severity(survey, reading, usual):
+            if not has_peers and reading.kind is not GLOBAL:  # different projections see very different activations
+                severity = "warning"
             ratio = reading.multiplier / usual
             detail = f", which implies values {max(ratio, 1 / ratio):,.0f}x {'larger' if ratio > 1 else 'smaller'}"
             detail += " than its peers'" + (
@@ -47,8 +54,8 @@ def scale_values(survey: Survey) -> Results:
     yield from graded(rules.SCALE_OUTLIER, outliers)
 
 
-def _with_medians(survey: Survey) -> Iterator[tuple[Reading, float]]:
-    """Each valid scale, with the median of the plausible ones among its peers."""
+def _with_medians(survey: Survey) -> Iterator[tuple[Reading, float, bool]]:
+    """Each valid scale, with the median of the plausible ones among its peers, and whether it has any."""
     groups: dict[Hashable, list[Reading]] = {}
     for reading in survey.readings:
         if reading.is_valid:
@@ -60,8 +67,15 @@ def _with_medians(survey: Survey) -> Iterator[tuple[Reading, float]]:
     overall = {kind: median(values) for kind, values in of_kind.items() if values}
     for group in groups.values():
         values = _plausible(group)
-        usual = median(values) if len(values) >= MIN_PEERS else overall.get((group[0].kind, group[0].full_range))
-        yield from ((reading, usual or reading.multiplier) for reading in group)
+        usual = median(values) if len(values) >= MIN_PEERS else None
+        for reading in group:
+            # Of two there is no telling which is the odd one. It must be far from the other and from all of its kind.
+            others = [] if usual else [value for value in values if value != reading.multiplier] or values[1:]
+            anchors = (
+                [usual] if usual else [*others, overall.get((reading.kind, reading.full_range), reading.multiplier)]
+            )
+            nearest = min(anchors, key=lambda anchor: abs(math.log(anchor) - math.log(reading.multiplier)))
+            yield reading, nearest, bool(usual or others)
 
 
 def _plausible(group: list[Reading]) -> list[float]:
@@ -83,8 +97,8 @@ def _absurdity(reading: Reading, usual: float) -> str | None:
 def _outlier_severity(survey: Survey, reading: Reading, usual: float) -> Severity | None:
     ratio, role = reading.multiplier / usual, survey.roles[reading.weight]
     is_expert = "experts" in role.part
-    if reading.stored == FALLBACK:  # also a whole recipe, and the floor of some exporters' KV-cache scales
-        return "warning" if is_expert and ratio > FAR else None
+    if reading.stored == FALLBACK and (reading.kind is not GLOBAL or (is_expert and not _is_alive(survey, reading))):
+        return "warning" if ratio > FAR and reading.kind is not KV else None  # some exporters raise KV scales to 1
     if reading.kind is GLOBAL:
         is_far = not 1 / FAR < ratio < FAR
         is_too_far = ratio > TOO_FAR or (ratio < 1 / TOO_FAR and not is_expert)
@@ -93,6 +107,19 @@ def _outlier_severity(survey: Survey, reading: Reading, usual: float) -> Severit
         is_far = not 1 / FAR_BELOW_FOR_INPUTS < ratio < above
         is_too_far = ratio < 1 / TOO_FAR_BELOW_FOR_INPUTS and not is_expert and role.leaf != "down_proj"
     return "error" if is_too_far else "warning" if is_far else None
+
+
+def _is_alive(survey: Survey, reading: Reading) -> bool:
+    """Whether its first blocks hold values in the hundreds at a global scale of 1. Not asked of a hub model."""
+    files, weight = survey.checkpoint.files, survey.checkpoint.weights[reading.weight]
+    if not isinstance(files, LocalFiles) or weight.format is not Format.NVFP4:
+        return False
+    weight = weight if reading.item is None else weight.expert(reading.item)
+    assert weight.data and weight.scales
+    codes, scales = (
+        files.read(each.file, each.offset, min(each.length, PEEK_BYTES)) for each in (weight.data, weight.scales)
+    )
+    return any(pair & CODE_MAGNITUDES for pair in codes) and max(scales) >= LARGE_SCALE
 
 
 def _case(

@@ -70,6 +70,15 @@ def absent_mtp_layer(specimen: Specimen) -> str:
     return f"model.layers.{specimen.config['num_hidden_layers']}"
 
 
+@fault(rules.MISSING_WEIGHT)
+def mtp_layer_without_its_projection(specimen: Specimen) -> str:
+    last, mtp = module_of(specimen.sites("down_proj")[-1]), absent_mtp_layer.plant(specimen)
+    tensors = specimen.take(last)
+    specimen.put(last, tensors)
+    specimen.put(mtp, tensors | dict.fromkeys(("enorm.weight", "hnorm.weight"), tensors["input_layernorm.weight"]))
+    return f"{mtp}.eh_proj"
+
+
 @fault(rules.MISSING_SCALE)
 def absent_block_scales(specimen: Specimen) -> str:
     return _remove_sibling(specimen, specimen.scales)

@@ -50,6 +50,12 @@ def global_scale_1000_times_its_peers(specimen: Specimen) -> str:
     return specimen.site()
 
 
+@fault(rules.SCALE_OUTLIER)
+def global_scale_left_at_one(specimen: Specimen) -> str:
+    specimen.tensors[f"{specimen.site()}.{specimen.global_scale}"].fill_(1)
+    return specimen.site()
+
+
 @fault(rules.MISSING_INPUT_SCALE)
 def absent_input_scale(specimen: Specimen) -> str:
     del specimen.tensors[f"{specimen.site()}.{specimen.input_scale}"]

@@ -1,0 +1,26 @@
+import json
+
+from layerproof.checks import structure
+from layerproof.checks.structure.fusion import fused_groups
+from layerproof.cli.app import run
+from layerproof.selftest.faults import FAULTS
+
+FUSION_FAULTS = sum(fault.area == "fusion" for fault in FAULTS)
+
+
+def test_it_catches_the_faults_of_the_chosen_areas(capsys, tmp_path):
+    assert run(["selftest", "--only", "Healthy,fusion", "--device", "cpu", "--out", str(tmp_path)]) == 0
+    totals = f"PASS  {FUSION_FAULTS} of {FUSION_FAULTS} faults caught, 4 of 4 healthy controls passed"
+    assert capsys.readouterr().out.splitlines()[-1] == totals
+    assert {trial["area"] for trial in json.loads((tmp_path / "selftest.json").read_text())} == {"healthy", "fusion"}
+
+
+def test_it_fails_when_a_check_is_broken(capsys, monkeypatch):
+    monkeypatch.setattr(structure, "CHECKS", [check for check in structure.CHECKS if check is not fused_groups])
+    assert run(["selftest", "--only", "fusion", "--device", "cpu"]) == 1
+    assert capsys.readouterr().out.count("MISSED") == FUSION_FAULTS
+
+
+def test_an_unknown_area_gets_the_nearest(capsys):
+    assert run(["selftest", "--only", "file"]) == 2
+    assert "Did you mean 'files'?" in capsys.readouterr().err
