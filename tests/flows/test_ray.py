@@ -29,7 +29,8 @@ import socket, subprocess, sys
 assert [name for _, name in socket.if_nameindex()] == ["lo"]
 head = "start --head --node-ip-address 127.0.0.1 --port 6379 --num-cpus 1 --object-store-memory 100000000"
 quiet = "--include-dashboard false --disable-usage-stats"
-subprocess.run([sys.executable, "-m", "ray.scripts.scripts", *head.split(), *quiet.split()], check=True)
+for command in "get-auth-token --generate", f"{head} {quiet}":
+    subprocess.run([sys.executable, "-m", "ray.scripts.scripts", *command.split()], check=True, stdout=subprocess.DEVNULL)
 from layerproof.cli.app import run
 sys.exit(run(["validate", *sys.argv[1:]]))
 """
@@ -72,7 +73,7 @@ def test_layers_run_on_ray_and_survive_the_death_of_a_worker(tmp_path):
         command = [*ISOLATED, sys.executable, "-c", ON_A_CLUSTER, folder, *options]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
 
-    assert done.returncode == 1, done.stdout + done.stderr
+    assert (done.returncode, "FAIL" in done.stdout.split()) == (1, True), done.stdout + done.stderr
     assert mark.read_text().startswith("ray::layer")
     report = report_in(tmp_path / "out")
     errors = [finding for finding in report["findings"] if finding["severity"] == "error"]
