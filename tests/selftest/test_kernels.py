@@ -10,7 +10,7 @@ MAY_NOT_RUN = {"corrupts the CUDA context", "overflows a 32-bit page offset"}
 
 @pytest.mark.parametrize("area", ["attention", "flex", "linear", "mla"])
 def test_every_wrong_kernel_is_caught_and_every_right_one_passes(area, device):
-    trials = list(kernel_trials(Settings(device=device, kernels={"repeats": 100}), [area]))
+    trials = list(kernel_trials(Settings(device=device), [area]))
     excused = MAY_NOT_RUN if device == "cpu" else ()
     assert [trial for trial in trials if not (trial.ok or (trial.ok is None and trial.name in excused))] == []
     assert {(trial.area, trial.planted) for trial in trials} == {(area, True), (area, False)}

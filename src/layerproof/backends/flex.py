@@ -1,11 +1,14 @@
 """Compiled FlexAttention, and the making of its block mask."""
 
 import functools
+import importlib
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 
 from layerproof.backends.refs import built_in, loading
 from layerproof.errors import CannotRunError
@@ -60,23 +63,24 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: Spans) -> t
 def block_mask(spans: Spans) -> "BlockMask":
     """Uncompiled, `create_block_mask` takes 10 bytes for each pair of tokens.
 
-    On a CPU compiling it takes 20 s, so there it is given one strip of queries at a time instead.
+    On a CPU compiling it takes 20 s, so there the tiles are counted directly, one strip of queries at a time.
     """
-    from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+    from torch.nn.attention.flex_attention import BlockMask
 
-    (batch, length), device = spans.stop.shape, spans.stop.device
+    (batch, length), device, visible = spans.stop.shape, spans.stop.device, spans.mask_mod()
     if device.type == "cuda":
-        mask: BlockMask = _compiled("create_block_mask")(spans.mask_mod(), batch, None, length, length, device)
+        mask: BlockMask = _compiled("create_block_mask")(visible, batch, None, length, length, device)
         return mask
-    strips = [
-        create_block_mask(Spans(*rows).mask_mod(), batch, None, rows[0].shape[1], length, device)
-        for rows in zip(*(part.split(TILE, dim=1) for part in (spans.shared, spans.start, spans.stop)), strict=True)
-    ]
-    tables = {
-        name: torch.cat([getattr(strip, name) for strip in strips], dim=2)
-        for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
-    }
-    return BlockMask.from_kv_blocks(**tables, mask_mod=spans.mask_mod(), seq_lengths=(length, length))
+    sequences, position = torch.arange(batch).view(-1, 1, 1), torch.arange(length, dtype=torch.int32)
+    strips = (visible(sequences, 0, queries.unsqueeze(1), position).sum(1) for queries in position.split(TILE))
+    pairs = torch.stack([F.pad(strip, (0, -length % TILE)).view(batch, 1, -1, TILE).sum(-1) for strip in strips], 2)
+    partial, full = _listed((pairs > 0) & (pairs < TILE**2)), _listed(pairs == TILE**2)
+    return BlockMask.from_kv_blocks(*partial, *full, mask_mod=visible, seq_lengths=(length, length))
+
+
+def _listed(tiles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """How many tiles of each row are set, and their indices, those first."""
+    return tiles.sum(-1).int(), tiles.int().argsort(dim=-1, descending=True, stable=True).int()
 
 
 @functools.cache
@@ -85,6 +89,8 @@ def _compiled(name: str) -> Callable[..., Any]:
     from torch._dynamo.exc import BackendCompilerFailed
     from torch.nn.attention import flex_attention
 
+    # Inductor's progress bar would make a lock between processes, which a killed worker leaks with a warning.
+    importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())
     # Precompiling C++ headers costs more than it saves on a single kernel.
     function = torch.compile(
         getattr(flex_attention, name), dynamic=True, options={"cpp_cache_precompile_headers": False}

@@ -26,8 +26,9 @@ class KernelSettings(Section):
     `flash-mla` on Hopper and `portable` elsewhere."""
     repeats: Annotated[int, Field(ge=2)] = 1000
     """How often the MLA and linear kernels get the same input. 1000 calls miss a race of 1% once in 23,000 runs."""
-    rung_seconds: PositiveFloat = 2
-    """The attention ladder stops, though memory is left, before a length that would take longer than this."""
+    rung_seconds: PositiveFloat = 1
+    """The attention ladder runs no length whole that would take longer than this. On a GPU, chunked attention then
+    climbs on by its memory alone."""
     timeout_seconds: PositiveFloat = 600
     """A kernel that takes longer than this over one step is taken to hang."""
     reuse: bool = True

@@ -104,6 +104,12 @@ def test_refused_cases_are_no_passes(tmp_path):
     assert none.unfinished == "none could run none of its cases: no CPU."
 
 
+def test_a_missing_compiler_is_not_the_kernels_fault(tmp_path):
+    outcome = check_mla(write_file(tmp_path, mla_source("os.execv('/nowhere/nvcc', ['nvcc'])")))
+    assert not outcome.findings
+    assert "FileNotFoundError" in outcome.unfinished
+
+
 @pytest.mark.parametrize("body", ["return out", "lse = lse.mT", "out = out[..., :1]", "lse = None"])
 def test_a_wrong_form_of_output_is_a_mismatch(tmp_path, body):
     assert rules(check_mla(write_file(tmp_path, mla_source(body)), ["mla/causal"])) == [("kernel-mismatch", "error")]
@@ -159,6 +165,30 @@ def test_the_ladder_says_when_time_stopped_it():
     outcome = check_kernel_stage(Stage.ATTENTION, settings, only=["attention/chunked/bf16-largest"])
     assert outcome.kernel_cases[0].metrics["stopped_by"] == "time"
     assert outcome.metrics["longest_tried_chunked_bf16"] == 256
+
+
+@pytest.mark.gpu
+def test_chunked_attention_climbs_on_by_its_memory():
+    settings = Settings(device="cuda", max_vram_gb=2, kernels={"rung_seconds": 1e-6})
+    top = check_kernel_stage(Stage.ATTENTION, settings, only=["attention/chunked/bf16-largest"]).kernel_cases[0].metrics
+    settings = Settings(device="cuda", max_vram_gb=2, kernels={"rung_seconds": 100})
+    whole = (
+        check_kernel_stage(Stage.ATTENTION, settings, only=["attention/chunked/bf16-largest"]).kernel_cases[0].metrics
+    )
+    assert (top["stopped_by"], top["verified_length"]) == ("memory", 256)
+    assert top["largest_length"] == pytest.approx(whole["verified_length"], rel=0.15)
+
+
+@pytest.mark.gpu
+def test_a_module_that_switches_tf32_on_does_not_fail_attention(tmp_path):
+    ref = write_file(tmp_path, RIGHT_MLA + "import torch\ntorch.set_float32_matmul_precision('high')")
+    settings = Settings(device="cuda", kernels={"mla": ref})
+    try:
+        for stage in (Stage.MLA, Stage.ATTENTION):
+            outcome = check_kernel_stage(stage, settings, only=["mla/ragged", "attention/*/fp32-causal"])
+            assert (outcome.findings, outcome.unfinished) == ([], None)
+    finally:
+        release_devices()
 
 
 def test_a_checkpoints_own_heads_can_be_repeated_without_it():

@@ -22,7 +22,7 @@ def row_shares(
     """Rows lie along the last dimension; `plain_error` has an L2 norm for each. A row of zeros must be exact."""
     error = torch.linalg.vector_norm(output - exact, dim=-1)
     allowance = MARGIN * torch.maximum(plain_error, FLOOR[dtype] * torch.linalg.vector_norm(exact, dim=-1))
-    return (error / allowance).masked_fill_(error == 0, 0.0)
+    return torch.div(error, allowance).masked_fill_(error == 0, 0.0)
 
 
 def lse_shares(lse: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,9 @@
 
 import functools
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -18,7 +20,7 @@ from layerproof.checks.kernels.softmax_reference import (
     random_heads,
     sampled_rows,
 )
-from layerproof.device.memory import free_cached_memory, vram_cap
+from layerproof.device.memory import vram_cap
 from layerproof.report.rules.kernels import KERNEL_MEMORY
 from layerproof.settings import Settings
 from layerproof.settings.fields import GB
@@ -52,10 +54,11 @@ class Attention:
         q, k, v = random_heads(*shapes, deviation=self.deviation, dtype=DTYPES[self.dtype], device=device)
         rows = torch.arange(self.shape.queries, device=device)
         visible = (rows <= rows.unsqueeze(1)).expand(len(q), -1, -1) if self.causal else None
-        output = call(kernel.implementation.attend, q, k, v, self.causal, scale)
+        output = _attend(kernel, q, k, v, self.causal, scale)
         result = judge_attention(output, q, k, v, rows, visible, scale)
         if kernel.implementation.chunk and not result.failed:
-            difference = (output - attention.plain(q, k, v, self.causal, scale)).abs().max().item()
+            unchunked = _attend(load_attention_kernel("plain", device), q, k, v, self.causal, scale)
+            difference = (output - unchunked).abs().max().item()
             return result.measuring(difference_from_plain=difference)
         return result
 
@@ -90,7 +93,7 @@ class Rung:
         try:
             with vram_cap(device, self.cap_gb):
                 q, k, v = random_heads(*shapes, deviation=QUERY_DEVIATION, dtype=DTYPES[self.dtype], device=device)
-                run = functools.partial(call, kernel.implementation.attend, q, k, v, False, scale)
+                run = functools.partial(_attend, kernel, q, k, v, False, scale)
                 output, peak = with_peak(run, device)
                 result = judge_attention(output, q, k, v, sampled_rows(self.length, device), None, scale)
                 del output
@@ -104,10 +107,23 @@ class Rung:
             return result.breaking(KERNEL_MEMORY, detail, warning=True)
         return result
 
+    def holds_a_chunk(self, kernel: AttentionKernel, device: torch.device) -> bool:
+        """A chunked call reaches its peak in its first chunk, so that alone is run, beside all else the call holds."""
+        shapes = Shape(self.heads, self.length, self.length).of_operands()
+        try:
+            with vram_cap(device, self.cap_gb):
+                q, k, v, _output = (
+                    torch.zeros(s, dtype=DTYPES[self.dtype], device=device) for s in [*shapes, shapes[0]]
+                )
+                _attend(kernel, q[:, :, : kernel.implementation.chunk], k, v, False, 1.0)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
 
 @dataclass(frozen=True)
 class Climb:
-    """Doubles the length until memory or time runs out, then closes in on the largest that fits."""
+    """Doubles the length until memory runs out, then closes in on the largest that fits."""
 
     name: str
     first: Rung
@@ -115,21 +131,22 @@ class Climb:
 
     def run(self, kernel: AttentionKernel, device: torch.device) -> Result:
         result, fits, too_long, length = Result(), 0, math.inf, self.first.length
-        stopped_by = "memory"
+        limit = None  # what stopped whole runs before memory did
         while too_long - fits > max(STEP, fits / 32) and not result.failed:
-            rung = replace(self.first, length=length).attempt(kernel, device)
-            if rung is None:
-                too_long = length
-                free_cached_memory(device)
+            rung, fitted = replace(self.first, length=length), False
+            if limit is None:
+                if measured := rung.attempt(kernel, device):
+                    result, fitted = worst(result, measured).measuring(**measured.metrics, verified_length=length), True
+                    limit = self._other_limit(measured, length, device) if too_long == math.inf else None
+            elif kernel.implementation.chunk and device.type == "cuda":
+                fitted = rung.holds_a_chunk(kernel, device)
             else:
-                result, fits = worst(result, rung).measuring(**rung.metrics), length
-                if too_long == math.inf and (limit := self._other_limit(rung, length, device)):
-                    stopped_by = limit
-                    break
+                break
+            fits, too_long = (length, too_long) if fitted else (fits, length)
             length = fits * 2 if too_long == math.inf else int(fits + too_long) // 2 // STEP * STEP
-        free_cached_memory(device)
-        result = result.measuring(largest_length=fits, stopped_by="a fault" if result.failed else stopped_by)
+        stopped_by = "a fault" if result.failed else "memory" if too_long < math.inf else limit
         key = "largest_length" if stopped_by == "memory" else "longest_tried"
+        result = result.measuring(largest_length=fits, stopped_by=stopped_by)
         return result.highlighting({f"{key}_{kernel.identity.name}_{self.first.dtype}": fits})
 
     def _other_limit(self, rung: Result, length: int, device: torch.device) -> str | None:
@@ -137,6 +154,16 @@ class Climb:
         if isinstance(ms, float) and 4 * ms / 1e3 > self.rung_seconds:  # time is quadratic
             return "time"
         return "the limit for a CPU" if device.type == "cpu" and length >= CPU_LONGEST else None
+
+
+def _attend(kernel: AttentionKernel, *args: Any) -> torch.Tensor:
+    """With fp32 meaning fp32, though a container's default or another kernel's module has switched TF32 on."""
+    switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    with ExitStack() as restore:
+        for switch in switches:
+            restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            switch.fp32_precision = "ieee"
+        return call(kernel.implementation.attend, *args)
 
 
 def attention_exams(settings: Settings, on_gpu: bool, own: Heads | None) -> list[Exam]:

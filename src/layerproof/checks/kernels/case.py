@@ -1,6 +1,7 @@
 """A case is one set of inputs for a kernel. It runs in the worker, and what it shows comes back as a result."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -8,13 +9,16 @@ from typing import Any, Protocol, TypeVar
 import torch
 from pydantic import JsonValue
 
-from layerproof.errors import LayerproofError
+from layerproof.errors import CannotRunError, LayerproofError
 from layerproof.report.fields import Record
 from layerproof.report.findings import Rule
 from layerproof.report.rules.kernels import KERNEL_CRASHED, KERNEL_MISMATCH, KERNEL_UNREPEATABLE
 from layerproof.stages import Stage
 
 Returned = TypeVar("Returned")
+
+# How the driver, cuBLAS, cuDNN and the CPU's allocator say it, none of them through torch's own exception.
+OUT_OF_MEMORY = re.compile("CUDA error: out of memory|_ALLOC_FAILED|can't allocate memory")
 
 
 class Result(Record):
@@ -94,7 +98,11 @@ def call(function: Callable[..., Returned], *args: Any) -> Returned:
         raise
     except NotImplementedError as error:
         raise Interruption(Result(skipped=_first_line(error) or "the kernel does not implement it")) from error
+    except (ImportError, OSError) as error:  # a kernel that builds on first use lacks a package, a tool or a disk
+        raise CannotRunError(f"it met {type(error).__name__}: {_first_line(error)}.") from error
     except (Exception, SystemExit) as error:
+        if OUT_OF_MEMORY.search(str(error)):
+            raise torch.OutOfMemoryError(str(error)) from error
         detail = f"raised {type(error).__name__}: {_first_line(error)}"
         raise Interruption(Result(rule=KERNEL_CRASHED.name, detail=detail)) from error
 

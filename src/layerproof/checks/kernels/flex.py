@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from layerproof.backends.flex import NAME, FlexKernel, load_flex_kernel
 from layerproof.checks.kernels.allowance import misshapen
-from layerproof.checks.kernels.case import Exam, Result, call, graded, mismatch, repeated, worst
+from layerproof.checks.kernels.case import Case, Exam, Result, call, graded, mismatch, repeated, worst
 from layerproof.checks.kernels.documents import Prompt, spans_of
 from layerproof.checks.kernels.measure import operators_of, timed, with_peak
 from layerproof.checks.kernels.softmax_reference import (
@@ -29,7 +29,7 @@ BATCH, KV_HEADS = 2, 2  # the same in every case, like the heads: each change wo
 GPU_HEADS, CPU_HEADS = (8, 128), (4, 64)  # count and size
 
 ALL_ROWS_UP_TO = 2500  # tokens; past that, rows are sampled
-REPEATS = 50
+GPU_REPEATS, CPU_REPEATS = 200, 10
 COMPILE_SECONDS = 600.0  # a cold compilation takes half a minute on a quiet CPU, and is no hang
 # Twice the length takes twice the memory if it grows linearly, and four times if a length x length tensor is made.
 MOST_GROWTH = 2.5
@@ -76,7 +76,7 @@ class Masked:
             return _count_keys(kernel, operands)
         run = operands.through(kernel)
         if self.question == "repeatable":
-            return repeated(run, operands.judge, REPEATS, repeatable=True)
+            return repeated(run, operands.judge, GPU_REPEATS if device.type == "cuda" else CPU_REPEATS, repeatable=True)
         return _if_compiled(operands.judge(run()), run)
 
 
@@ -129,7 +129,7 @@ def _count_keys(kernel: FlexKernel, operands: Operands) -> Result:
 
 
 def flex_exam(on_gpu: bool) -> Exam:
-    cases = [
+    cases: list[Case] = [
         Masked("length-333", 333),
         Masked("length-1024", 1024),
         Masked("length-2053" if on_gpu else "length-641", 2053 if on_gpu else 641),

@@ -30,18 +30,21 @@ class Inputs:
 
     values: torch.Tensor  # fp32 [M, K]
     rounded: torch.Tensor  # what W4A4 makes of them
+    sizes: dict[Scheme, torch.Tensor]  # fp64 [M]: the norm of each row, as a kernel of each scheme sees it
 
 
 @dataclass(frozen=True)
 class Expectation:
     x: torch.Tensor  # bf16 [M, K]
     exact: torch.Tensor  # fp64 [M, N]
-    feature_sizes: torch.Tensor  # [N]: the norm of each row of the weight
+    feature_sizes: torch.Tensor  # [N]: the norm of each row of the weight, without its global scale
     plain_error: torch.Tensor  # [M], in units of those norms
 
     def shares(self, output: torch.Tensor) -> torch.Tensor:
         """Of the allowance, for each row. Features count equally, so a fault in a small one is not drowned."""
-        return row_shares(output / self.feature_sizes, self.exact / self.feature_sizes, self.plain_error, DTYPE)
+        return row_shares(
+            output.double() / self.feature_sizes, self.exact / self.feature_sizes, self.plain_error, DTYPE
+        )
 
 
 @functools.lru_cache(maxsize=32)
@@ -55,7 +58,9 @@ def make_inputs(rows: int, width: int, seed: int, device: torch.device, reach: f
     values = (blocks * (reach * FULL_RANGE / blocks.abs().max())).flatten(1)
     rounded = codec.round_activations(values, 1.0)
     both = torch.stack([torch.lerp(rounded, values, OFF_GRID), rounded])
-    return Inputs(*both.to(device, non_blocking=True))
+    both = both.to(device, non_blocking=True)
+    plain_sizes, rounded_sizes = torch.linalg.vector_norm(both, dim=2, dtype=torch.float64)
+    return Inputs(both[0], both[1], {"W4A16": plain_sizes, "W4A4": rounded_sizes})
 
 
 def expect(weight: Packed, inputs: Inputs, scheme: Scheme, precision: torch.dtype) -> Expectation:
@@ -67,15 +72,18 @@ def expect(weight: Packed, inputs: Inputs, scheme: Scheme, precision: torch.dtyp
     seen = seen.to(precision)
     unscaled = replace(weight, global_scale=1.0)
     step = max(1, CHUNK_BYTES // (k * precision.itemsize))
-    chunks = [_product_and_norms(seen, unscaled.rows(start, start + step)) for start in range(0, n, step)]
-    products, norms = chunks[0] if len(chunks) == 1 else (torch.cat(part, -1) for part in zip(*chunks, strict=True))
+    if n <= step:  # most weights; each torch call saved is 2% of a probe
+        products, norms = _product_and_norms(seen, unscaled)
+    else:
+        chunks = [_product_and_norms(seen, unscaled.rows(start, start + step)) for start in range(0, n, step)]
+        products, norms = (torch.cat(parts, -1) for parts in zip(*chunks, strict=True))
     # Over a weight row's norm, an output is typically as large as the input's RMS.
-    typical_to_error = PLAIN_ERROR * input_scale * math.sqrt(max(n, NARROWEST_ROW) / k)
+    typical = weight.input_scale * weight.global_scale * math.sqrt(max(n, NARROWEST_ROW) / k)
     return Expectation(
         x,
-        exact=products.double() * (input_scale * weight.global_scale),
-        feature_sizes=(norms.double() * weight.global_scale).clamp_(min=1e-100),  # a zero row owes exact zeros
-        plain_error=torch.linalg.vector_norm(seen, dim=1, dtype=torch.float64) * typical_to_error,
+        exact=products.double().mul_(input_scale * weight.global_scale),
+        feature_sizes=norms.clamp_(min=torch.finfo(torch.float32).tiny),  # so a row of zeros owes zeros
+        plain_error=inputs.sizes[scheme] * (PLAIN_ERROR * typical),
     )
 
 

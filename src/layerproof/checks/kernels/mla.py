@@ -138,6 +138,8 @@ def _deepseek_v3(on_gpu: bool) -> list[Decode]:
     sizes, keys, rows = (1, 2, 4, 8), (128, 256, 512, 1024), tuple(itertools.product((64, 128), (1, 2)))
     return [
         Decode(f"v3-b{size}-h{heads}-q{queries}-k{length}", (length,) * size, heads, queries, causal=queries > 1)
-        for (i, size), (j, length), (n, (heads, queries)) in itertools.product(*map(enumerate, (sizes, keys, rows)))
+        for i, size in enumerate(sizes)
+        for j, length in enumerate(keys)
+        for n, (heads, queries) in enumerate(rows)
         if on_gpu or (i + j + n) % 4 == 2
     ]

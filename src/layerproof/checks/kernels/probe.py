@@ -18,7 +18,7 @@ FIGURES = 7
 USABLE_SCALES = (1e-14, 1e10)
 # For a scale that is missing or unusable. That is the checkpoint's fault, or none, and must not fall on the kernel.
 STAND_IN_SCALE = 4 / FULL_RANGE
-# Added above and below each ratio, so that zeros against zeros read as perfect agreement.
+# Added to the size of each row, so that zeros against zeros read as perfect agreement.
 TINY = 1e-150
 
 
@@ -35,17 +35,18 @@ def probe(kernel: LinearKernel, weight: Packed, seed: int) -> torch.Tensor:
     output, exact = kernel.prepare(weight)(expected.x), expected.exact
     if misshapen(output, exact.shape, exact.device):
         return exact.new_full((FIGURES,), math.nan, dtype=torch.float32)
-    output = output.detach().double()
+    output = output.double()
     by_row = torch.linalg.vector_norm(torch.stack([output - exact, output, exact]), dim=2)  # [3, ROWS]
-    error, size, exact_size = torch.linalg.vector_norm(by_row, dim=1).add_(TINY)
-    overlap = torch.dot(output.flatten(), exact.flatten()).add_(TINY**2)
-    relative = by_row[0] / (by_row[2] + TINY)
+    by_row[1:].add_(TINY)
+    totals = torch.linalg.vector_norm(by_row, dim=1)
+    error, growth, _ = (totals / totals[2]).unbind()
+    gain = (growth * growth).addcmul_(error, error, value=-1).add_(1).div_(2)  # by the law of cosines
     figures = [
-        (error - TINY) / exact_size,
-        overlap / exact_size.square(),
-        relative.amax(),
-        overlap / (size * exact_size),
-        error.square() / exact.numel(),
+        error,
+        gain,
+        (by_row[0] / by_row[2]).amax(),
+        gain / growth,
+        torch.nn.functional.mse_loss(output, exact),
         torch.linalg.vector_norm(output, math.inf),
         expected.shares(output).amax(),
     ]

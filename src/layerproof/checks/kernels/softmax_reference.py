@@ -1,6 +1,7 @@
 """Attention in fp64: the reference of the attention, MLA and Flex stages."""
 
 import math
+import random
 from dataclasses import dataclass
 
 import torch
@@ -64,9 +65,9 @@ def judge_attention(
 
 def sampled_rows(length: int, device: torch.device) -> torch.Tensor:
     """Both ends, and rows between them that fall at all offsets within a tile."""
-    ends = torch.tensor([0, 1, length - 2, length - 1]).clamp(0, length - 1)
-    between = torch.randint(length, (SAMPLED_ROWS,), generator=torch.Generator().manual_seed(length))
-    return torch.cat([ends, between]).unique().to(device)
+    ends = 0, 1, length - 2, length - 1
+    between = random.Random(length).sample(range(length), SAMPLED_ROWS)
+    return torch.tensor(sorted({*ends, *between}), device=device)
 
 
 def random_heads(

@@ -34,16 +34,17 @@ SPECIMENS = {
     Stage.LINEAR: linear.SPECIMENS,
     Stage.MLA: mla.SPECIMENS,
 }
+REPEATS = 100  # the planted races strike at the hundredth call
 PATIENCE_SECONDS = 5.0  # for the specimen that is known to hang
 
 
 def kernel_trials(settings: Settings, areas: Collection[str] = tuple(SPECIMENS)) -> Iterator[Trial]:
     """The kernels that the settings choose come first in each area, as healthy controls."""
-    settings = settings.model_copy(update={"kernels": settings.kernels.model_copy(update={"reuse": False})})
+    afresh = settings.kernels.model_copy(update={"reuse": False, "repeats": min(settings.kernels.repeats, REPEATS)})
+    settings = settings.model_copy(update={"kernels": afresh})
     for stage in (stage for stage in SPECIMENS if stage in areas):
         with lease(settings.device) as worker:
-            trials = list(_trials_of(stage, worker, settings))
-        yield from trials
+            yield from _trials_of(stage, worker, settings)
 
 
 def _trials_of(stage: Stage, worker: Worker, settings: Settings) -> Iterator[Trial]:
