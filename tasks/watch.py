@@ -29,6 +29,8 @@ def look(entry: Place, watch_list: WatchList, repo: str | None) -> list[Note]:
         time.sleep(max(waits))
         later = _look_once(entry, watch_list, repo)
         notes = [*started, *(note for note in later if all(note.name != done.name for done in started))]
+    if not notes:
+        get_run_logger().info("%s: no checkpoint matches", entry)
     for note in notes:
         if note.status != "unchanged":
             log = get_run_logger().error if note.status == "failed" else get_run_logger().info

@@ -60,3 +60,10 @@ with Supervised("script", ["sh", "-c", "echo $$; exec sleep 600"], os.environ, p
         [process] = announced(tmp_path / "script.log")
         parent.kill()
     eventually(lambda: not is_alive(process))
+
+
+def test_one_that_is_meant_to_end_gives_its_own_output_or_its_failure(tmp_path):
+    with shell("echo no; exit 2", tmp_path) as script, pytest.raises(CannotRunError, match=r"(?s)code 2.*no$"):
+        script.finish()
+    with shell("echo done", tmp_path) as script:
+        assert script.finish() == "done"

@@ -52,14 +52,14 @@ def test_paths_are_relative_to_the_list(load, tmp_path):
     (tmp_path / "bf16").mkdir()
     watch_list = load("""
         folders:
-          - {folder: drop, source: bf16, profile: mine.yaml}
+          - {folder: drop, source: bf16, profile: mine.yaml, settings: {out: reports}}
           - {folder: drop, source: ./masters/*}
         nightly:
           - {model: ../release, source: acme/base}
     """)
     beside, starred = watch_list.folders
     assert (beside.folder, beside.run_settings().source) == (tmp_path / "drop", str(tmp_path / "bf16"))
-    assert beside.run_settings().keep_going
+    assert (beside.run_settings().keep_going, beside.run_settings().out) == (True, tmp_path / "reports")
     assert starred.run_settings("step-7").source == str(tmp_path / "masters/step-7")
     assert (watch_list.nightly[0].model, watch_list.nightly[0].source) == (
         str(tmp_path.parent / "release"),

@@ -24,8 +24,7 @@ def trigger(
 ) -> int:
     """Have a worker of the server at PREFECT_API_URL validate a checkpoint, unless one has already."""
     from layerproof.checkpoint.location import locate
-    from layerproof.checkpoint.model import INDEX
-    from layerproof.checkpoint.selection import require_weights
+    from layerproof.checks.fetch import resolve
     from layerproof.service.remote import connect, run_url
     from layerproof.service.verdicts import exit_code, final_state
     from layerproof.tasks.launch import start_validation
@@ -33,8 +32,8 @@ def trigger(
 
     settings = (flags or ValidateFlags()).settings()
     _refuse_code(settings)
+    resolve(model, settings)  # a wrong model or source is told here, and not by a worker hours from now
     snapshot = take_snapshot(locate(model, settings.revision))
-    require_weights(snapshot.id, snapshot.files.sizes, INDEX)
     with connect() as client:
         launch = start_validation(client, snapshot, settings, force=force)
     run = launch.run
@@ -46,7 +45,7 @@ def trigger(
     if not wait and timeout is None:
         return 0
     state = final_state(run.id, timeout)
-    print(visible(f"{state.name}: {state.message or 'no verdict'}"))
+    print(visible(state.message or f"It ended as {state.name}, with no verdict."))
     return exit_code(state)
 
 

@@ -24,14 +24,14 @@ def webhook(
     port: Port = 4201,
     watch: WatchOption = None,
 ) -> int:
-    """Receive the hub's webhooks, signed with LAYERPROOF_WEBHOOK_SECRET, and make the watcher look at once."""
+    """Receive the hub's webhooks, which must carry LAYERPROOF_WEBHOOK_SECRET, and make the watcher look at once."""
     secret = os.environ.get(SECRET_VARIABLE, "").strip()
     if not secret:
         raise UsageError(f"{SECRET_VARIABLE} is not set. Give it the secret of your webhook on the hub.")
 
     import uvicorn
 
-    from layerproof.service.remote import connect
+    from layerproof.service.remote import api_url, connect
     from layerproof.service.webhook import receiver
     from layerproof.tasks.launch import WATCH, find_deployment, start_watch
 
@@ -39,9 +39,10 @@ def webhook(
         with connect() as client:
             return str(start_watch(client, repo, move).id)
 
-    with connect() as client:
-        deployed_list = find_deployment(client, WATCH).parameters.get("watch_list")
-    file = chosen_watch_list(watch) or chosen_watch_list(deployed_list)
+    api_url()  # its absence is told now, and not at the first delivery
+    if (file := chosen_watch_list(watch)) is None:
+        with connect() as client:
+            file = chosen_watch_list(find_deployment(client, WATCH).parameters.get("watch_list"))
     watch_list = load_watch_list(file)
     if not watch_list.repos and not watch_list.orgs:
         raise UsageError("The watch list names no repo and no organisation, so every webhook would be ignored.")

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -56,7 +55,10 @@ def local_installation(port: int, deploy_options: Sequence[str]) -> Iterator[Ins
             _wait_until_ready(server, url)
         crash_leftovers(f"{url}/api")  # of an `up` that was killed
         stack.callback(crash_leftovers, f"{url}/api")  # after the workers have ended, and before the server does
-        deployed = _deploy(deploy_options, environment)
+        # In a process of its own, because Prefect reads its settings once, from the environment.
+        command = [sys.executable, "-P", "-m", "layerproof", "deploy", *deploy_options]
+        with Supervised("deployment", command, environment, area("prefect")) as deploying:
+            deployed = deploying.finish()
         workers = [
             start(f"{pool.name}-worker", "worker", "start", "--pool", pool.name, "--type", "process")
             for pool in pools()
@@ -115,12 +117,3 @@ def _wait_until_ready(server: Supervised, url: str) -> None:
         except httpx.HTTPError:
             time.sleep(0.5)
     raise CannotRunError(f"The server did not answer within {START_SECONDS} s. See {server.log}.")
-
-
-def _deploy(options: Sequence[str], environment: dict[str, str]) -> str:
-    """In a process of its own, because Prefect reads its settings once, from the environment."""
-    command = [sys.executable, "-P", "-m", "layerproof", "deploy", *options]
-    done = subprocess.run(command, env=environment, cwd=area("prefect"), capture_output=True, text=True)
-    if done.returncode:
-        raise CannotRunError(done.stderr.strip().removeprefix("error: "))
-    return done.stdout.strip()

@@ -16,6 +16,7 @@ from layerproof.errors import CannotRunError
 GRACE_SECONDS = 20.0  # between asking a process to end and killing it
 # A process that dies this often within this time has a fault that another start will not mend.
 MAX_DEATHS, DEATHS_WITHIN_SECONDS = 4, 120.0
+TAIL_BYTES = 4000
 PR_SET_PDEATHSIG = 1
 
 
@@ -51,6 +52,15 @@ class Supervised:
         if self._process.poll() is not None:
             raise self._failure("stopped")
 
+    def finish(self) -> str:
+        """Wait for one that is meant to end, and return its output."""
+        while self._process.poll() is None:
+            self._note_descendants()
+            time.sleep(0.2)
+        if self._process.returncode:
+            raise self._failure("failed")
+        return self._output()
+
     def revive(self) -> bool:
         """Start it again if it has died, and say whether it had."""
         self._note_descendants()
@@ -65,6 +75,7 @@ class Supervised:
 
     def _start(self) -> None:
         with self.log.open("ab") as output:
+            self._log_start = output.tell()
             self._process = subprocess.Popen(
                 self._command,
                 env=self._environment,
@@ -82,13 +93,15 @@ class Supervised:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._descendants.update(psutil.Process(self._process.pid).children(recursive=True))
 
-    def _failure(self, what: str) -> CannotRunError:
+    def _output(self) -> str:
+        """The end of what it has written since it was last started."""
         with self.log.open("rb") as output:
-            output.seek(max(0, self.log.stat().st_size - 1500))
-            tail = output.read().decode(errors="replace").strip()
-        return CannotRunError(
-            f"The {self.name} {what} (exit code {self._process.returncode}). {self.log} ends:\n{tail}"
-        )
+            output.seek(max(self._log_start, self.log.stat().st_size - TAIL_BYTES))
+            return output.read().decode(errors="replace").strip()
+
+    def _failure(self, what: str) -> CannotRunError:
+        code = self._process.returncode
+        return CannotRunError(f"The {self.name} {what} (exit code {code}). {self.log} ends:\n{self._output()}")
 
 
 def _end_with_parent() -> None:

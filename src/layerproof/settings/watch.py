@@ -44,8 +44,9 @@ class Entry(Section):
     def _is_coherent(self) -> Self:
         if "*" in (self.source or "") and "*" not in getattr(self, "pattern", ""):
             raise ValueError(f"the source '{self.source}' has a `*`, but its entry has no `pattern` with a `*`")
-        if "revision" in self.settings:
-            raise ValueError("`revision` does not belong under `settings`. Put it beside `repo`, or write model@rev")
+        for key in ("revision", "source"):
+            if key in self.settings:
+                raise ValueError(f"`{key}` does not belong under `settings`. Put it in the entry itself")
         return self
 
     def run_settings(self, starred: str = "") -> Settings:
@@ -57,7 +58,10 @@ class Entry(Section):
     def anchored(self, base: Path) -> Self:
         """With its paths made absolute, because runs start in a temporary folder."""
         profile = self.profile if self.profile.lower() in PROFILE_NAMES else _anchored(self.profile, base)
-        return self.model_copy(update={"profile": profile, "source": self.source and _anchored(self.source, base)})
+        source, settings = self.source and _anchored(self.source, base), dict(self.settings)
+        if isinstance(out := settings.get("out"), str):
+            settings["out"] = str(base / Path(out).expanduser())
+        return self.model_copy(update={"profile": profile, "source": source, "settings": settings})
 
 
 class Watched(Entry):

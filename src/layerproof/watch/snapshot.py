@@ -15,7 +15,7 @@ from layerproof.checkpoint.selection import WEIGHTS, companions, weight_files
 # nothing else shows that some of its files are still the old ones.
 DRAFTS = (
     ".[!_]*.safetensors.*",  # rsync
-    "*.safetensors.????????",  # aws s3
+    "*.safetensors." + "[0-9a-fA-F]" * 8,  # aws s3
     "*.safetensors*.part",
     "*.safetensors*.partial",  # rclone
     "*.safetensors*tmp",  # gsutil, and many a script
@@ -63,6 +63,7 @@ def take_snapshot(location: Location) -> Snapshot:
 
 def folder_stamp(folder: Path) -> str:
     """Changes whenever the fingerprint may have, and reads no file."""
+    next(folder.iterdir(), None)  # raises for a folder that may not be read, which would otherwise look empty
     return digest({name: _times(folder / name) for name in LocalFiles(folder).sizes})
 
 
