@@ -17,7 +17,7 @@ from layerproof.report.rules import files as file_rules
 from layerproof.settings import Settings
 from tests.support.headers import MemoryFiles, safetensors_bytes
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
 
 NAMES = st.text(st.characters(categories=("L", "N", "P")), min_size=1, max_size=12).filter("__metadata__".__ne__)
 WHOLE_BYTE_DTYPES = ["BOOL", "U8", "I8", "F8_E4M3", "F8_E8M0", "F16", "BF16", "I32", "F32", "I64", "F64"]

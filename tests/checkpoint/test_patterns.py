@@ -44,4 +44,4 @@ def test_a_pattern_that_cannot_be_compiled_is_refused(entry, reason):
 def test_a_pattern_that_backtracks_without_end_is_stopped(monkeypatch):
     monkeypatch.setattr(patterns, "PATTERN_SECONDS", 0.05)
     with pytest.raises(BadPatternError, match=r"takes over 0\.05 s"):
-        NameList([r"re:(.|..|\w)*(.|..)*\1\2!"]).for_compressed_tensors([NAME * 3])
+        NameList([r"re:(.*)(.*)(.*)(.*)(.*)(.*)\6\5\4\3\2\1\d$"]).for_compressed_tensors([NAME * 3])

@@ -99,6 +99,11 @@ def module_of(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
+def usual_spelling(part: str) -> str:
+    """One dotted part of a name, as transformers has it."""
+    return SYNONYMS.get(part, part)
+
+
 def with_expert(name: str, expert: int) -> str:
     """`name` as another expert of its layer has it."""
     return _EXPERT.sub(lambda match: f".{expert}" if match[1] else f"[{expert}]", name, count=1)
@@ -114,7 +119,7 @@ def _canonical(name: str) -> str:
     parts = name.split(".")
     while len(parts) > 1 and parts[0] in WRAPPERS:
         del parts[0]
-    name = ".".join(SYNONYMS.get(part, part) for part in parts)
+    name = ".".join(map(usual_spelling, parts))
     for native, usual in PHRASES.items():
         name = name.replace(native, usual)
     return name

@@ -7,6 +7,7 @@ from pathlib import Path
 from layerproof.report.findings import Finding, Rule, Severity
 from layerproof.selftest.specimen import Specimen
 from layerproof.settings import Settings
+from layerproof.settings.targets import Target
 
 # Damages a specimen. Returns the tensor, module or file that the finding must name, or "" if it is all of them.
 Plant = Callable[[Specimen], str]
@@ -36,8 +37,12 @@ class Fault:
 
     def settings(self, base: Settings, source: Path) -> Settings:
         """Only the faults that need a source get one: the rest must be found from the files alone."""
-        asked = {"source": str(source) if self.area == "source" else None, "targets": self.target or []}
-        return Settings.model_validate({"device": base.device, "kernels": base.kernels, **asked})
+        return Settings(
+            device=base.device,
+            kernels=base.kernels,
+            source=str(source) if self.area == "source" else None,
+            targets=[Target.model_validate(self.target)] if self.target else [],
+        )
 
     def miss(self, culprit: str, findings: Sequence[Finding]) -> str | None:
         """How `findings` fall short; None if the fault was caught."""

@@ -7,7 +7,7 @@ from layerproof.checkpoint.declaration import Declaration, Scheme
 from layerproof.checkpoint.model import CONFIG, QUANT_CONFIG
 from layerproof.checkpoint.weights import Dialect, Format, Weight
 from layerproof.checks.structure.engines import ENGINE_NAMES
-from layerproof.checks.structure.parts import FORMS
+from layerproof.checks.structure.forms import FORMS
 from layerproof.checks.structure.survey import VISION, Results, Survey, graded
 from layerproof.nvfp4.format import BLOCK
 from layerproof.report.findings import Case, Finding, NotChecked, Rule, Severity

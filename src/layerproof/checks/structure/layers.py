@@ -14,7 +14,7 @@ MTP_PARTS = ("eh_proj", "enorm", "hnorm")
 # A model whose layers have one of these norms ends with a norm too.
 PRE_NORMS = frozenset({"input_layernorm", "post_attention_layernorm", "ln_1", "norm"})
 
-_EMBEDDING = re.compile(r"emb|wte")
+_EMBEDDING = re.compile(r"emb|wte|\.w$")
 _HEAD = re.compile(r"head|embed_out|output|unembed|ff_out|predictions|\bout\b")
 _NORM = re.compile(r"norm|ln_", re.IGNORECASE)
 _NOT_MAIN = re.compile(r"\.bias$|_scale$|hc_head|position|token_type|per_layer")
@@ -91,11 +91,11 @@ def outer_modules(survey: Survey) -> Results:
     is_untied = bool(ties) and all(tie is False for tie in ties)
     generates = re.search(r"CausalLM|ConditionalGeneration|LMHead", str(survey.checkpoint.config.get("architectures")))
     is_pre_norm = any(role.part in PRE_NORMS and survey.in_decoder(role) for role in survey.roles.values())
-    prefix = _stem(survey, survey.decoder).removesuffix(survey.decoder.rpartition(".")[2])
+    prefix = re.sub(r"[^.]+$", "", _stem(survey, survey.decoder))
     cases = []
     if not embeddings and (is_untied or not heads):  # of a tied pair, either may be the one that is stored
         cases.append(Case(f"{prefix}embed_tokens", "is absent"))
-    if is_pre_norm and not norms:
+    if is_pre_norm and not norms and survey.architecture.family != "openai-gpt":  # GPT-2's names, but post-norm
         cases.append(Case(f"{prefix}norm", "is absent"))
     if is_untied and generates and not heads:
         cases.append(Case("lm_head", "is absent, and config.json does not tie it to the embedding"))

@@ -24,6 +24,7 @@ FAR_ABOVE_FOR_DOWN_PROJ = 28_672
 FAR_BELOW_FOR_INPUTS = 128
 TOO_FAR_BELOW_FOR_INPUTS = 512
 RECIPROCAL_WITHIN = 10  # an outlier whose reciprocal is this near the median was stored upside down
+MASSIVE_ACTIVATION = 1e5  # up to this an input may be a true outlier, wherever its reciprocal falls
 
 FALLBACK = 1.0  # what quantisers write for an expert that is dead or was never calibrated
 PEEK_BYTES = 1024
@@ -45,10 +46,10 @@ def scale_values(survey: Survey) -> Results:
             if not has_peers and reading.kind is not GLOBAL:  # different projections see very different activations
                 severity = "warning"
             ratio = reading.multiplier / usual
-            detail = f", which implies values {max(ratio, 1 / ratio):,.0f}x {'larger' if ratio > 1 else 'smaller'}"
-            detail += " than its peers'" + (
-                " and marks a dead or uncalibrated layer" if reading.stored == FALLBACK else ""
-            )
+            distance = f"{ratio:,.0f}x larger" if ratio > 1 else f"{1 / ratio:,.0f}x smaller"
+            detail = f", which implies values {distance} than its peers'"
+            if reading.stored == FALLBACK:
+                detail += " and marks a dead or uncalibrated layer"
             outliers.append(_case(survey, reading, detail, severity, abs(math.log(ratio))))
     yield from graded(rules.ABSURD_SCALE, absurd)
     yield from graded(rules.SCALE_OUTLIER, outliers)
@@ -67,15 +68,16 @@ def _with_medians(survey: Survey) -> Iterator[tuple[Reading, float, bool]]:
     overall = {kind: median(values) for kind, values in of_kind.items() if values}
     for group in groups.values():
         values = _plausible(group)
-        usual = median(values) if len(values) >= MIN_PEERS else None
+        if len(values) >= MIN_PEERS:
+            usual = median(values)
+            yield from ((reading, usual, True) for reading in group)
+            continue
+        # Of two there is no telling which is the odd one. It must be far from the other and from all of its kind.
         for reading in group:
-            # Of two there is no telling which is the odd one. It must be far from the other and from all of its kind.
-            others = [] if usual else [value for value in values if value != reading.multiplier] or values[1:]
-            anchors = (
-                [usual] if usual else [*others, overall.get((reading.kind, reading.full_range), reading.multiplier)]
-            )
+            others = [value for value in values if value != reading.multiplier] or values[1:]
+            anchors = [*others, overall.get((reading.kind, reading.full_range), reading.multiplier)]
             nearest = min(anchors, key=lambda anchor: abs(math.log(anchor) - math.log(reading.multiplier)))
-            yield reading, nearest, bool(usual or others)
+            yield reading, nearest, bool(others)
 
 
 def _plausible(group: list[Reading]) -> list[float]:
@@ -85,6 +87,7 @@ def _plausible(group: list[Reading]) -> list[float]:
 def _absurdity(reading: Reading, usual: float) -> str | None:
     is_reciprocal = 1 / RECIPROCAL_WITHIN < usual * reading.multiplier < RECIPROCAL_WITHIN
     is_reciprocal &= reading.multiplier > usual * TOO_FAR and reading.stored != FALLBACK
+    is_reciprocal &= reading.kind is not INPUT or reading.amax > MASSIVE_ACTIVATION
     is_dead_expert = "experts" in reading.weight and reading.amax < reading.kind.least_amax
     if not is_reciprocal and (reading.is_plausible or is_dead_expert):
         return None
