@@ -7,7 +7,7 @@ from layerproof.checks.direct import check
 from layerproof.checks.structure import check_structure
 from layerproof.report.catalogue import catalogue
 from layerproof.report.rules import config, files, projections, scales, structure, targets
-from layerproof.selftest.faults import FAULTS
+from layerproof.selftest.faults import FAULTS, source
 from layerproof.selftest.specimen import End, NoSiteError, Specimen
 from layerproof.settings import Settings
 from tests.support.checkpoints import CHECKPOINTS, source_of
@@ -66,3 +66,14 @@ def test_every_rule_on_a_checkpoint_has_a_planted_fault():
     rules = {rule.name for area in areas for rule in vars(area).values() if rule in catalogue().values()}
     # Neither is a fault: each says that something went unchecked.
     assert rules - {fault.rule.name for fault in FAULTS} <= {"unsupported-format", "unmatched-tensors"}
+
+
+@pytest.mark.parametrize("name", ["llama-ct-gptq", "llama-modelopt-awq", "deepseek-v4-modelopt", "deepseek-v4-ct-a16"])
+@pytest.mark.parametrize(
+    "fault", [source.nibbles_swapped, source.scales_swizzled, source.global_scale_doubled], ids=label
+)
+def test_a_loose_recipe_or_a_native_name_hides_no_fault(fault, name, tmp_path):
+    specimen = Specimen(CHECKPOINTS / name, tmp_path / "model", End.LAST)
+    culprit = fault.plant_in(specimen)
+    report = check(str(specimen.folder), fault.settings(Settings(device="cpu"), source_of(name)))
+    assert fault.miss(culprit, report.findings) is None

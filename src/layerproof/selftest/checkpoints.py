@@ -60,8 +60,8 @@ def _miss(fault: Fault, dialect: Dialect, folder: Path, settings: Settings) -> s
             except NoSiteError:
                 continue
             report = check(str(specimen.folder), fault.settings(settings, folder / model))
-        miss = next(_breakdowns(report), None) or fault.miss(culprit, report.findings)
-        return miss and f"{model}, {dialect}: {miss}"
+        miss = fault.miss(culprit, report.findings)
+        return miss and f"{model}, {dialect}: {'; '.join([miss, *_breakdowns(report)])}"
     return None
 
 

@@ -20,6 +20,9 @@ def tensor_parallelism(survey: Survey) -> Results:
     weights = _split_weights(survey) if survey.targets else {}
     for gpu, size in dict.fromkeys((target.gpu, target.tp) for target in survey.targets):
         if misfits := list(_misfits(survey, weights, gpu, size)):
+            # One of each kind is named first, or thousands of experts would crowd out the attention.
+            firsts = {case.detail: case for case in reversed(misfits)}
+            misfits.sort(key=lambda case: case is not firsts[case.detail])
             working = ", ".join(map(str, working_sizes(survey)[gpu])) or "none"
             message = f"At tp{size} on {gpu}, {misfits[0].tensor} {misfits[0].detail}. Sizes that work: {working}."
             yield TENSOR_PARALLEL_MISFIT.at(message, [case.tensor for case in misfits])

@@ -20,7 +20,7 @@ def absent_input_scale_on_an_h100(specimen: Specimen) -> str:
 
 
 @fault(rules.EXCLUSION_MISREAD, target="vllm:h100")
-def router_entry_that_vllm_finds_in_gate_up_proj(specimen: Specimen) -> str:
+def router_entry_that_hits_gate_up_proj(specimen: Specimen) -> str:
     specimen.only_in(Dialect.MODELOPT)
     name = specimen.site("mlp.up_proj")
     specimen.exclude(name.replace("up_proj", "gate"))
@@ -45,7 +45,7 @@ def awq_for_vllm(specimen: Specimen) -> str:
 
 
 @fault(rules.ENGINE_REFUSES, target="vllm:h100")
-def hf_quant_config_without_a_key_that_vllm_needs(specimen: Specimen) -> str:
+def config_without_a_key_that_vllm_needs(specimen: Specimen) -> str:
     specimen.only_in(Dialect.MODELOPT)
     del specimen.declarations[-1]["kv_cache_quant_algo"], specimen.config["quantization_config"]
     return QUANT_CONFIG
