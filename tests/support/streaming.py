@@ -36,7 +36,10 @@ def brief(**generation):
 
 
 def torch_device(device):
-    return torch.device("cuda:0" if device == "cuda" else device)
+    if device == "cpu":
+        return torch.device("cpu")
+    torch.cuda.set_device(0)  # as the worker does before every call
+    return torch.device("cuda:0")
 
 
 def sharded(folder):

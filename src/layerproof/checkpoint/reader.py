@@ -21,7 +21,7 @@ from layerproof.checkpoint.tensors import DTYPES, WIDE_FLOATS, StoredTensor
 from layerproof.errors import TransientError
 
 PIECE_BYTES = 16 * 2**20  # what one thread reads and copies at a time, and so the size of its pinned buffer
-THREADS = min(16, 2 * (os.cpu_count() or 1))
+THREADS = min(12, 2 * (os.cpu_count() or 1))  # on 16 cores, both 8 and 16 were slower
 SMALL_SHARE = 1 / 64  # of a piece: a read up to this size takes less time than handing it to a thread
 ALIGNMENT = 256  # as a fresh allocation's: cuBLAS picks its kernel, and so its rounding, by the address
 

@@ -49,7 +49,9 @@ class StreamedModel(AirLLMBaseModel):
         self._layer_parcels: list[Parcel] = []
         self._own_parcels: dict[Binding, Parcel] = {}
         self._routed: dict[nn.Module, RoutedExperts] = {}
+        name = type(plan.model).__name__
         self.init_model()
+        type(self.model).__name__ = name  # AirLLM swaps in a subclass, and transformers picks some caches by class name
         self._install_streaming_hooks()
 
     def __enter__(self) -> Self:

@@ -123,11 +123,9 @@ class _Names:
 
     def _spellings(self, weight: Weight) -> Iterator[str]:
         """Its name before it was quantised; then what it may have been called, since exporters rename things."""
-        is_bare = weight.tensors[0].name == weight.name or weight.is_stack
-        key = weight.name if is_bare else f"{weight.name}.weight"
+        key = weight.data.name if weight.format is Format.PLAIN and weight.data else f"{weight.name}.weight"
         yield key
-        if weight.is_stack:
-            yield f"{key}.weight"
+        yield weight.name  # a stack of experts is a parameter, not a module with a `weight`
         role = role_of(weight.name)
         if role.expert is not None:
             leaves = [role.leaf, *(native for native, usual in SYNONYMS.items() if usual == role.leaf)]

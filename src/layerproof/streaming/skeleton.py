@@ -117,7 +117,7 @@ def _native_dtype(config: Config) -> torch.dtype:
 
 def _factory(config: Config, trust_remote_code: bool) -> Any:
     names = " ".join(config.architectures or ())
-    factories = [AutoModelForCausalLM, AutoModelForImageTextToText]
+    factories: list[Any] = [AutoModelForCausalLM, AutoModelForImageTextToText]
     if "ConditionalGeneration" in names:  # the causal class of a multimodal type may be its text half alone
         factories.reverse()
     own_code = getattr(config, "auto_map", None) or {}

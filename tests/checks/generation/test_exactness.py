@@ -2,6 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from layerproof.checkpoint.model import open_folder
 from layerproof.checks.generation import check_generation, refusal
@@ -68,11 +69,8 @@ def test_other_families_stream_as_transformers_runs_them(family, tmp_path, devic
 
 
 def test_a_multimodal_wrapper_streams_its_text_and_says_that_the_tower_did_not_run(tmp_path):
-    config = {
-        "text_config": TINY | {"model_type": "llama"},
-        "vision_config": VISION | {"model_type": "clip_vision_model"},
-    }
-    outcome = generation_of(random_model(tmp_path, "llava", AutoModelForImageTextToText, **config))
+    config = {"text_config": TINY, "vision_config": VISION, "mm_tokens_per_image": 1}
+    outcome = generation_of(random_model(tmp_path, "gemma3", AutoModelForImageTextToText, **config))
     assert_exact(outcome)
     assert any("never called" in gap.why for gap in outcome.not_checked)
 
@@ -137,5 +135,24 @@ def test_stacked_nvfp4_experts_keep_their_orientation(tmp_path):
             tensors[f"{name}_weight_scale_2"] = torch.tensor(stack.global_scale)
 
     rewrite(source, lambda tensors: tensors.update({n: codec.decode(s).mT.contiguous() for n, s in packed.items()}))
+    assert_exact(generation_of(rewrite(folder, pack)))
+    assert torch.equal(logits_of(folder), logits_of(source))
+
+
+def test_mxfp4_experts_are_what_transformers_decodes(tmp_path):
+    square = TINY | EXPERTS | {"intermediate_size": 64}
+    source, folder = (random_model(tmp_path / name, "gpt_oss", **square) for name in ("source", "packed"))
+    shapes = {n: t.mT.shape[:2] for n, t in load_file(folder / "model.safetensors").items() if n.endswith("_proj")}
+    blocks = {name: torch.randint(256, (*shape, 2, 16), dtype=torch.uint8) for name, shape in shapes.items()}
+    scales = {name: torch.randint(119, 123, (*shape, 2), dtype=torch.uint8) for name, shape in shapes.items()}
+
+    def pack(tensors):
+        for name in shapes:
+            del tensors[name]
+            tensors |= {f"{name}_blocks": blocks[name], f"{name}_scales": scales[name]}
+
+    rewrite(
+        source, lambda tensors: tensors.update({n: convert_moe_packed_tensors(blocks[n], scales[n]) for n in shapes})
+    )
     assert_exact(generation_of(rewrite(folder, pack)))
     assert torch.equal(logits_of(folder), logits_of(source))

@@ -38,7 +38,7 @@ def scaled_weights(checkpoint: Checkpoint, plan: Plan) -> set[str]:
 
             def is_weight_only(weight: Weight) -> bool:
                 scheme = declaration.scheme_of([weight.name], is_expert=role_of(weight.name).expert is not None)
-                return scheme.format is Format.NVFP4 and not scheme.static_inputs
+                return scheme is not None and scheme.format is Format.NVFP4 and not scheme.static_inputs
 
             weights = [weight for weight in weights if not is_weight_only(weight)]
     return {matrix.name for weight in weights for matrix in weight.unstacked()}
