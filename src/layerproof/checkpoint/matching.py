@@ -12,6 +12,10 @@ from layerproof.checkpoint.weights import Format, Weight
 CONCATENATED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
 # Families whose plain stacks of experts are [experts, inputs, outputs]. Shapes cannot tell when they are square.
 TRANSPOSED_STACKS = frozenset({"llama4", "llama4_text", "gpt_oss", "aria_text"})
+# Families whose plain projections are Conv1D modules, which are [inputs, outputs]. Quantisers turn them round.
+TRANSPOSED_PROJECTIONS = frozenset({"gpt2", "openai-gpt"})
+# Granite's stacks of experts, which quantisers store one by one under the usual names.
+STACK_PARTS = {"mlp.input_linear": "mlp.experts.gate_up_proj", "mlp.output_linear": "mlp.experts.down_proj"}
 INTERLEAVED_GATE_UP = frozenset({"gpt_oss"})
 
 
@@ -25,22 +29,39 @@ class Matching:
 
 def sound_matrices(checkpoint: Checkpoint, weights: list[Weight]) -> Iterator[Weight]:
     """The matrices of those `weights` that can be decoded, each as [outputs, inputs]."""
-    transposed = str(checkpoint.text_config.get("model_type")) in TRANSPOSED_STACKS
+    family = str(checkpoint.text_config.get("model_type"))
     for weight in weights:
-        if not weight.defect and 0 not in weight.shape:
-            turn = transposed and weight.is_stack and weight.format is Format.PLAIN
-            yield from matrices(replace(weight, transposed=True) if turn else weight)
+        if weight.defect or 0 in weight.shape:
+            continue
+        if weight.format is Format.PLAIN and _is_stored_transposed(weight, family):
+            weight = replace(weight, transposed=True)
+        if len(weight.shape) == 3 and role_of(weight.name).part in STACK_PARTS:
+            yield from map(weight.expert, range(weight.shape[0]))
+        else:
+            yield from matrices(weight)
+
+
+def _is_stored_transposed(weight: Weight, family: str) -> bool:
+    if family in TRANSPOSED_PROJECTIONS:
+        return len(weight.shape) == 2 and role_of(weight.name).layer is not None
+    return family in TRANSPOSED_STACKS and weight.is_stack
+
+
+def _role(matrix: Weight) -> Role:
+    role = role_of(matrix.name)
+    return role._replace(part=STACK_PARTS[role.part]) if role.expert is not None and role.part in STACK_PARTS else role
 
 
 def match(ours: list[Weight], undecodable: list[Weight], source: Checkpoint) -> Matching:
     """`ours` are sound matrices. The `undecodable` ones have no pair, but their source is not missing either."""
-    theirs = {role_of(matrix.name): matrix for matrix in sound_matrices(source, list(source.weights.values()))}
+    theirs = {_role(matrix): matrix for matrix in sound_matrices(source, list(source.weights.values()))}
     by_name = {matrix.name: matrix for matrix in theirs.values()}
-    by_role = {role_of(matrix.name): matrix for matrix in ours}
+    by_role = {_role(matrix): matrix for matrix in ours}
     interleaved = str(source.text_config.get("model_type")) in INTERLEAVED_GATE_UP
-    matching, used = Matching(), set()
+    matching = Matching()
+    used: set[str] = set()
     for matrix in ours:
-        role = role_of(matrix.name)
+        role = _role(matrix)
         same = by_name.get(matrix.name) or theirs.get(role)
         parts = (whole(same),) if same else _joined(role, theirs) or _split(role, by_role, theirs, interleaved)
         if not parts:

@@ -41,7 +41,7 @@ def check(model: str, settings: Settings) -> Report:
         model=identity(here.checkpoint)
         if here
         else ModelIdentity(id=request.model.id, revision=request.model.revision),
-        source=request.source and ModelIdentity(id=request.source.id, revision=request.source.revision),
+        source=ModelIdentity(id=request.source.id, revision=request.source.revision) if request.source else None,
         environment=environment,
         settings=settings.model_dump(mode="json"),
         seconds=time.monotonic() - started,

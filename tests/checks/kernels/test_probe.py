@@ -17,7 +17,7 @@ NAMES = ("error", "gain", "worst_row", "cosine", "mse", "amax", "used")
 
 
 def figures(kernel, weight, seed=0):
-    return dict(zip(NAMES, probe(kernel, weight, seed).tolist(), strict=True))
+    return dict(zip(NAMES, probe(kernel, [weight], seed)[0].tolist(), strict=True))
 
 
 def kernel_of(code):
@@ -58,8 +58,15 @@ def test_no_scale_is_held_against_a_right_kernel(right, device):
 def test_the_inputs_fill_the_stored_input_scale():
     seen = []
     spy = Textbook(inputs=lambda x, input_scale: seen.append((x.abs().max().item(), input_scale)) or x)
-    probe(kernel_of(spy), replace(gaussian(8, 64), input_scale=1e-4), 0)
+    probe(kernel_of(spy), [replace(gaussian(8, 64), input_scale=1e-4)], 0)
     assert seen == [(pytest.approx(2688e-4, rel=0.01), 1e-4)]
+
+
+def test_weights_probed_together_get_the_figures_that_they_get_alone():
+    kernel = load_linear_kernel("auto", torch.device("cpu"))
+    weights = [gaussian(48, 64).rows(start, start + 16) for start in (0, 16, 32)]
+    weights[1] = replace(weights[1], global_scale=0.5, input_scale=1e-4)
+    torch.testing.assert_close(probe(kernel, weights, 0), torch.cat([probe(kernel, [one], 0) for one in weights]))
 
 
 def test_the_figures_of_a_doubled_output():
@@ -96,11 +103,11 @@ def test_a_huge_weight_takes_little_memory_and_no_wait():
     codes = torch.randint(256, (129280, 3584), dtype=torch.uint8, device=device)
     weight = Packed(codes, torch.ones(129280, 448, device=device).to(torch.float8_e4m3fn), 1e-3)
     kernel = load_linear_kernel("auto", device)
-    probe(kernel, weight.rows(0, 16), 0)
+    probe(kernel, [weight.rows(0, 16)], 0)
     torch.cuda.set_sync_debug_mode("error")
     try:
         with peak_memory(device) as peak:
-            result = probe(kernel, weight, 1)
+            [result] = probe(kernel, [weight], 1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result[-1] < 0.5

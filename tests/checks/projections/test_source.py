@@ -140,6 +140,18 @@ def stacked_source(join=lambda gate, up: torch.cat([gate, up], 1), turn=lambda s
     return change
 
 
+def as_granite(tensors):
+    stacked_source()(tensors)
+    for name in [name for name in tensors if ".experts." in name]:
+        linear = "output_linear" if "down" in name else "input_linear"
+        tensors[f"{name.partition('.mlp.')[0]}.block_sparse_moe.{linear}.weight"] = tensors.pop(name)
+
+
+def test_a_source_of_conv1d_modules_is_read_transposed(run, edited):
+    source = edited("llama-bf16", lambda t: t.update({n: w.T for n, w in t.items() if "_proj" in n}), model_type="gpt2")
+    assert_all_compared(run("llama-ct", source))
+
+
 def interleaved(gate, up):
     return torch.stack([gate, up], 2).flatten(1, 2)
 
@@ -148,6 +160,7 @@ def interleaved(gate, up):
     ("change", "family"),
     [
         (stacked_source(), "qwen3_moe"),
+        (as_granite, "granitemoe"),
         (stacked_source(turn=lambda stack: stack.mT), "llama4_text"),
         (stacked_source(interleaved, turn=lambda stack: stack.mT), "gpt_oss"),
     ],

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 
 import torch
 
@@ -15,8 +16,8 @@ from layerproof.nvfp4.format import BLOCK, FULL_RANGE
 DTYPE = torch.bfloat16
 
 CHUNK_BYTES = 2**27  # of decoded weight at a time; decoding needs half as much again
-# A plain kernel rounds the weights and the output to bf16. Each rounding has an RMS error of 0.85 x 2^-9.
-PLAIN_ERROR = 0.85 * math.sqrt(2) * FLOOR[DTYPE]
+# A plain kernel rounds the weights, the global scale and the output to bf16, each with an RMS error of 0.85 x 2^-9.
+PLAIN_ERROR = 0.85 * math.sqrt(3) * FLOOR[DTYPE]
 # The error of a row of a few outputs is too much a matter of luck, so it gets the allowance of a row this wide.
 NARROWEST_ROW = 32
 # Inputs keep this share of their distance from the nearest NVFP4 value. None then lies within 0.9% of a tie,
@@ -39,6 +40,12 @@ class Expectation:
     exact: torch.Tensor  # fp64 [M, N]
     feature_sizes: torch.Tensor  # [N]: the norm of each row of the weight, without its global scale
     plain_error: torch.Tensor  # [M], in units of those norms
+
+    @classmethod
+    def stacked(cls, many: Sequence["Expectation"]) -> "Expectation":
+        """Of several weights of one shape, along a new first dimension."""
+        x, exact, sizes, error = (torch.stack([getattr(one, part.name) for one in many]) for part in fields(cls))
+        return cls(x, exact, sizes.unsqueeze(1), error)
 
     def shares(self, output: torch.Tensor) -> torch.Tensor:
         """Of the allowance, for each row. Features count equally, so a fault in a small one is not drowned."""

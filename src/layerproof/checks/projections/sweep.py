@@ -1,8 +1,9 @@
 """One pass over a layer, in the device's worker: scan, compare and probe each batch while the next ones load."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ from layerproof.checks.projections.scan import merge, scan
 from layerproof.device.memory import peak_memory
 from layerproof.settings.fields import GB
 from layerproof.settings.projections import ProjectionSettings
+
+PROBED_ROWS = 2**17  # of weights at once: their outputs and errors in fp64 then take about 150 MB
 
 
 class SlabReading(NamedTuple):
@@ -70,27 +73,41 @@ def _measure_batch(
 ) -> Iterator[SlabReading]:
     """Each of the three measurements comes back from the device once for the whole batch."""
     values = scan(batch, loaded)
-    sums, probes = {}, {}
+    sums = _compare(batch, loaded, job)
+    # A kernel is not to blame for what it makes of a broken weight.
+    chosen = {place: slab for place, slab in enumerate(batch) if slab.item in sample and values[place].is_sound}
+    probes = _probe(chosen, loaded, kernel, seed) if kernel else {}
     for place, slab in enumerate(batch):
-        if slab.source:
-            ours, theirs = dense(slab.weight, loaded, fast=True), source_values(slab.source, loaded)
-            sums[place] = row_sums(slab.weight, loaded, ours, theirs, job.items[slab.item].fit)
-            del ours, theirs
-        # A kernel is not to blame for what it makes of a broken weight.
-        if kernel and slab.item in sample and values[place].is_sound and not kernel.refusal(slab.shape):
-            probes[place] = probe(kernel, packed(slab.weight, loaded), seed)
-    host_sums, host_probes = _to_host(sums), _to_host(probes)
-    for place, slab in enumerate(batch):
-        figures = KernelReading(*host_probes[place].tolist()) if place in probes else None
         scales = multipliers(slab.weight, loaded) if slab.weight.format is Format.NVFP4 else (None, None)
-        yield SlabReading(slab.item, values[place], scales, host_sums.get(place), figures)
+        yield SlabReading(slab.item, values[place], scales, sums.get(place), probes.get(place))
 
 
-def _to_host(results: dict[int, torch.Tensor]) -> dict[int, NDArray[np.float32]]:
-    if not results:
+def _compare(batch: list[Slab], loaded: Loaded, job: LayerJob) -> dict[int, NDArray[np.float32]]:
+    def sums_of(slab: Slab) -> torch.Tensor:
+        ours, theirs = dense(slab.weight, loaded, fast=True), source_values(slab.source, loaded)
+        return row_sums(slab.weight, loaded, ours, theirs, job.items[slab.item].fit)
+
+    sums = {place: sums_of(slab) for place, slab in enumerate(batch) if slab.source}
+    if not sums:
         return {}
-    ends = np.cumsum([len(result) for result in results.values()])
-    return dict(zip(results, np.split(torch.cat(list(results.values())).cpu().numpy(), ends[:-1]), strict=True))
+    ends = np.cumsum([len(rows) for rows in sums.values()])
+    return dict(zip(sums, np.split(torch.cat(list(sums.values())).cpu().numpy(), ends[:-1]), strict=True))
+
+
+def _probe(chosen: dict[int, Slab], loaded: Loaded, kernel: LinearKernel, seed: int) -> dict[int, KernelReading]:
+    alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for place, slab in chosen.items():
+        alike[slab.shape].append(place)
+    groups = [group for shape, places in alike.items() if not kernel.refusal(shape) for group in _few(places, shape[0])]
+    if not groups:
+        return {}
+    figures = [probe(kernel, [packed(chosen[place].weight, loaded) for place in group], seed) for group in groups]
+    return dict(zip(chain(*groups), map(KernelReading._make, torch.cat(figures).tolist()), strict=True))
+
+
+def _few(places: list[int], rows: int) -> list[list[int]]:
+    count = max(1, PROBED_ROWS // rows)
+    return [places[start : start + count] for start in range(0, len(places), count)]
 
 
 def _joined(item: Item, parts: list[SlabReading]) -> Reading:
