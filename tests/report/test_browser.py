@@ -15,6 +15,7 @@ from layerproof.checkpoint.model import open_folder
 from layerproof.cli.app import run
 from layerproof.report.files import load_report, write_files
 from layerproof.report.headline import headline, model_key
+from layerproof.report.markdown import pages
 from tests.support.checkpoints import copy_of, source_of
 from tests.support.prefect_server import prefect_api_url, prefect_server  # noqa: F401
 from tests.support.reports import HOSTILE, report_of, report_saying, row, stage
@@ -32,9 +33,11 @@ QUIET = [
     "--disable-quic",
     "--no-first-run",
 ]
+NO_WEBGL = ["--disable-gpu", "--disable-software-rasterizer"]  # emulated, the timeline of a run takes a whole core
 ELSEWHERE = re.compile(r"^(?!file:|http://127\.0\.0\.1:\d+/)")
 PATIENCE_MS = 120_000
 CULPRIT = "model.layers.1.mlp.down_proj"
+ALL_HOSTILE = " ".join([*(text.values[0] for text in HOSTILE), "https://x.invalid www.x.invalid x@x.invalid"])
 
 # The shared server has only the API, so Prefect's UI is served beside it.
 UI_SERVER = """
@@ -65,7 +68,7 @@ def browser():
     """A page that reaches only loopback and files. No fixture: a flow cannot start under Playwright's event loop."""
     expect.set_options(timeout=PATIENCE_MS)
     with playwright.sync_playwright() as driver:
-        chromium = driver.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        chromium = driver.chromium.launch(executable_path=CHROMIUM, args=[*QUIET, *NO_WEBGL])
         context = chromium.new_context(viewport={"width": 1280, "height": 900}, service_workers="block")
         context.route(ELSEWHERE, lambda route: route.abort())
         context.set_default_timeout(PATIENCE_MS)
@@ -80,6 +83,7 @@ def plant_nan_scale(folder):
 
 
 def test_a_passing_and_a_failing_run_in_the_prefect_ui_and_in_report_html(prefect_ui, prefect_server, tmp_path):  # noqa: F811
+    from prefect.client.schemas.actions import ArtifactCreate
     from prefect.client.schemas.filters import ArtifactFilter
     from prefect.client.schemas.sorting import ArtifactSort
 
@@ -100,11 +104,11 @@ def test_a_passing_and_a_failing_run_in_the_prefect_ui_and_in_report_html(prefec
     with browser() as page:
         for verdict, summary in artifacts("summary").items():
             page.goto(f"{prefect_ui}/v2/runs/flow-run/{summary.flow_run_id}?tab=Artifacts")
-            expect(page.get_by_text(headline(load_report(tmp_path / verdict))).first).to_be_visible()
-            page.goto(f"{prefect_ui}/v2/artifacts/artifact/{summary.id}")
+            page.get_by_role("link", name=f"{verdict.upper()}: ").click()  # the summary's card
+            expect(page.get_by_text(headline(load_report(tmp_path / verdict)))).to_be_visible()  # the state's message
             expect(page.get_by_role("heading", name=verdict.upper()).first).to_be_visible()
             expect(page.get_by_role("cell", name="lowest SQNR")).to_be_visible()
-            expect(page.locator("li code", has_text=CULPRIT)).to_have_count(int(verdict == "fail"))
+            assert (CULPRIT in page.locator(".prose", has_text="Stages").inner_text()) == (verdict == "fail")
 
             page.goto((tmp_path / verdict / "report.html").as_uri())
             expect(page.get_by_role("heading").first).to_contain_text(verdict.upper())
@@ -118,13 +122,19 @@ def test_a_passing_and_a_failing_run_in_the_prefect_ui_and_in_report_html(prefec
         for image in page.get_by_alt_text("chart").all():
             expect(image).to_have_js_property("naturalWidth", 690)
 
+        # Prefect's own markdown renderer, which also links bare addresses, makes nothing of hostile text.
+        markdown = "\n".join(made.markdown for made in pages(report_saying(ALL_HOSTILE)))
+        hostile = prefect_server.create_artifact(ArtifactCreate(key="hostile", type="markdown", data=markdown))
+        page.goto(f"{prefect_ui}/v2/artifacts/artifact/{hostile.id}")
+        expect(page.get_by_alt_text("chart")).to_have_count(3)
+        assert page.locator(".prose :is(a, script, h1, em, del, img:not([alt=chart]))").count() == 0
+
 
 def test_report_html_sorts_by_value_needs_no_other_file_and_runs_no_name(tmp_path):
     figures = [9.0, None, math.inf, 20.0, math.nan, -3.0]
     rows = [row(layer * 4, sqnr_db=sqnr) for layer, sqnr in enumerate(figures)]
     write_files(report_of(stage("projections", projections=rows)), tmp_path / "plain")
-    hostile = report_saying(" ".join(text.values[0] for text in HOSTILE))
-    write_files(hostile, tmp_path / "hostile")
+    write_files(report_saying(ALL_HOSTILE), tmp_path / "hostile")
 
     with browser() as page:
         requests, complaints = [], []

@@ -87,10 +87,10 @@ def test_figures_are_worse_only_beyond_the_noise_and_where_both_runs_measured():
 
     assert told(measured(20.4, 20.4, None), measured(20.0, None, 3.0)) == []
     assert told(measured(20.4, 20.4, 15.0), measured(18.0, 14.0, 20.0)) == [
-        "worse | SQNR in dB | from 20.4 to 14.0 in layer 1 mlp.up_proj, and in 1 more",
-        "better | SQNR in dB | from 15.0 to 20.0 in layer 2 mlp.up_proj",
+        "worse | SQNR (dB) | from 20.4 to 14.0 in layer 1 mlp.up_proj, and 1 more",
+        "better | SQNR (dB) | from 15.0 to 20.0 in layer 2 mlp.up_proj",
     ]
-    assert told(measured(20.4), measured(math.nan)) == ["worse | SQNR in dB | from 20.4 to NaN in layer 0 mlp.up_proj"]
+    assert told(measured(20.4), measured(math.nan)) == ["worse | SQNR (dB) | from 20.4 to NaN in layer 0 mlp.up_proj"]
 
 
 def test_a_kernel_nearer_its_limit_and_a_noisier_layer_are_worse_though_both_pass():
@@ -104,8 +104,8 @@ def test_a_kernel_nearer_its_limit_and_a_noisier_layer_are_worse_though_both_pas
     assert told(measured(0.4, 0.040), measured(0.5, 0.045)) == []
     assert told(measured(0.4, 0.04), measured(0.9, 0.08)) == [
         "worse | allowance used by kernel cases | from 40% to 90% in mla flash-mla one key",
-        "worse | a layer's own error | from 4.0% to 8.0% in layer 7",
-        "worse | mean KL divergence | from 0.2 to 0.4 in weights only",
+        "worse | own error | from 4.0% to 8.0% in layer 7",
+        "worse | mean KL divergence | from 0.2 to 0.4 with weights only",
     ]
 
 

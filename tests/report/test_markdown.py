@@ -1,4 +1,5 @@
 import base64
+import math
 import re
 from xml.etree import ElementTree
 
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from layerproof.report.details import GeneratedText
+from layerproof.report.details import GeneratedText, KernelCase, LayerDrift
 from layerproof.report.markdown import escape, pages
 from layerproof.report.record import ModelIdentity
 from layerproof.report.wording import visible
@@ -78,6 +79,30 @@ def test_the_summary_card_gives_the_verdict_and_names_stay_searchable():
     assert summary.description.startswith("FAIL")
     assert "1 error" in summary.description
     assert message in summary.markdown
+
+
+def test_an_incomplete_runs_summary_opens_with_the_cause():
+    summary = pages(report_of(stage("structure"), stage("mla", unfinished="the kernel cannot load")))[0]
+    assert summary.description.startswith("INCOMPLETE")
+    assert summary.markdown.index("the kernel cannot load") < summary.markdown.index("Stages")
+
+
+def test_a_failing_kernel_case_is_in_the_open_with_the_command_that_repeats_it():
+    cases = [
+        KernelCase(stage="mla", kernel="mine", case=name, passed=used < 1, allowance_used=used, repeat=f"run {name}")
+        for name, used in (("sound", 0.4), ("off", 3.0), ("nan", math.nan))
+    ]
+    made = page(report_of(stage("mla", kernel_cases=cases)), "kernels")
+    assert made.description == "2 of 3 cases failed"
+    in_the_open = made.markdown.partition("<details>")[0]
+    assert "run nan\nrun off\n" in in_the_open
+    assert "sound" not in in_the_open
+
+
+def test_a_standard_error_stands_beside_its_figure():
+    drift = [LayerDrift(layer=0, own_error=0.1, drift=0.1)]
+    report = report_of(stage("quality", drift=drift, metrics={"mean_kl": 0.25, "mean_kl_se": 0.01}))
+    assert "| `mean_kl` | 0.25 ± 0.01 |" in page(report, "quality").markdown
 
 
 def test_keys_follow_the_model_across_revisions_and_tell_models_apart():

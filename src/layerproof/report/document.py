@@ -9,8 +9,8 @@ Tone = Literal["good", "bad", "doubtful", "muted"]
 
 TONES: dict[str, Tone] = {
     **dict.fromkeys(("pass", "passed", "better", "gone"), "good"),
-    **dict.fromkeys(("fail", "failed", "error", "new", "worse"), "bad"),
-    **dict.fromkeys(("incomplete", "unfinished", "warning"), "doubtful"),
+    **dict.fromkeys(("fail", "failed", "error"), "bad"),
+    **dict.fromkeys(("incomplete", "unfinished", "warning", "new", "worse"), "doubtful"),
 }
 
 

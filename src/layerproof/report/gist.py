@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from rich.filesize import decimal
 
 from layerproof.report.details import GeneratedText, KernelCase, LayerDrift
-from layerproof.report.findings import NotChecked
+from layerproof.report.findings import Finding, NotChecked
 from layerproof.report.ranking import KERNEL_ALLOWANCE, SQNR, nan_as_worst
 from layerproof.report.record import Report, StageSummary
 from layerproof.report.wording import counted, duration
 from layerproof.stages import KERNEL_STAGES, Stage
+
+TENSORS_SHOWN = 3  # of a finding's ten
 
 # The metrics that a stage's phrase gives, where the stage measured them.
 HIGHLIGHTS: dict[Stage, dict[str, Callable[[float], str]]] = {
@@ -33,6 +35,11 @@ HIGHLIGHTS: dict[Stage, dict[str, Callable[[float], str]]] = {
 def status_word(stage: StageSummary) -> str:
     """To a reader, "error" is a finding's severity."""
     return "unfinished" if stage.status == "error" else stage.status
+
+
+def tensors_to_list(finding: Finding) -> list[str]:
+    """Empty if there is only one and the message starts with it."""
+    return [] if finding.message.split()[:1] == finding.tensors else finding.tensors[:TENSORS_SHOWN]
 
 
 def gaps(report: Report) -> list[NotChecked]:

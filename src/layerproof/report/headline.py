@@ -28,9 +28,9 @@ def model_name(model: ModelIdentity) -> str:
 
 def tally(report: Report) -> str:
     parts = [counted(report.count("error"), "error"), counted(report.count("warning"), "warning")]
-    if unfinished := [stage.name for stage in report.stages if stage.reason and stage.status != "skipped"]:
+    if unfinished := [stage.name for stage in report.unfinished]:
         parts.append(f"{unfinished[0] if len(unfinished) == 1 else counted(len(unfinished), 'stage')} unfinished")
-    elif report.verdict == "incomplete":
+    elif all(stage.status == "skipped" for stage in report.stages):
         parts.append("nothing checked")
     return ", ".join(parts)
 

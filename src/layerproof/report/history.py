@@ -11,6 +11,7 @@ from layerproof.report.comparison import compare, stages_run
 from layerproof.report.files import load_report, write_files
 from layerproof.report.headline import model_key
 from layerproof.report.record import Report
+from layerproof.report.wording import visible
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,9 @@ def keep(report: Report, out: Path | None) -> Path | None:
         try:
             write_files(report, folder)
             written = folder
-        except OSError as error:
-            log.warning("The report could not be written to %s: %s.", folder, error.strerror or error)
+        except Exception as error:
+            cause = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
+            log.warning("The report could not be written to %s: %s.", visible(str(folder)), cause)
     return written
 
 

@@ -110,6 +110,11 @@ class Report(Record):
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
 
+    @property
+    def unfinished(self) -> list[StageSummary]:
+        """The stages that apply but were not done in full, whether or not they also found an error."""
+        return [stage for stage in self.stages if stage.status != "skipped" and stage.reason is not None]
+
     def count(self, severity: Severity) -> int:
         return sum(finding.severity == severity for finding in self.findings)
 

@@ -13,7 +13,7 @@ from layerproof.stages import Stage
 @dataclass(frozen=True)
 class Gauge:
     what: str
-    read: Callable[[Report], Mapping[str, float]]  # by where it was measured
+    read: Callable[[Report], Mapping[str, float]]  # by where it was measured: "in layer 3"
     style: str
     noise: float  # a smaller move is not told
     relative: bool = False  # `noise` is a share of the smaller figure
@@ -30,33 +30,33 @@ class Gauge:
 def _cells(measure: Measure) -> Callable[[Report], dict[str, float]]:
     def read(report: Report) -> dict[str, float]:
         worst = ((cell, measure.worst(rows)) for cell, rows in by_cell(report.projections).items())
-        return {f"layer {layer} {kind}": value for (layer, kind), value in worst if value is not None}
+        return {f"in layer {layer} {kind}": value for (layer, kind), value in worst if value is not None}
 
     return read
 
 
 def _cases(report: Report) -> dict[str, float]:
     cases = ((case, case.allowance_used) for case in report.kernel_cases)
-    return {f"{case.stage} {case.kernel} {case.case}": used for case, used in cases if used is not None}
+    return {f"in {case.stage} {case.kernel} {case.case}": used for case, used in cases if used is not None}
 
 
 def _layers(report: Report) -> dict[str, float]:
-    return {f"layer {layer.layer}": layer.own_error for layer in report.drift}
+    return {f"in layer {layer.layer}": layer.own_error for layer in report.drift}
 
 
 def _divergence(report: Report) -> dict[str, float]:
-    keys = {"weights only": "mean_kl", "W4A4": "w4a4_mean_kl"}
+    keys = {"with weights only": "mean_kl", "with activations quantised": "w4a4_mean_kl"}
     return {mode: kl for mode, key in keys.items() if (kl := report.metric(Stage.QUALITY, key)) is not None}
 
 
 GAUGES = (
     # Healthy projections of one recipe lie within 0.8 dB of each other.
-    Gauge("SQNR in dB", _cells(SQNR), ".1f", noise=1.0, higher_is_worse=False),
+    Gauge("SQNR (dB)", _cells(SQNR), ".1f", noise=1.0, higher_is_worse=False),
     # Right kernels use up to about half of the allowance, so a quarter more is half of their headroom.
     Gauge("kernel allowance used by projections", _cells(KERNEL_ALLOWANCE), ".0%", noise=0.25),
     Gauge("allowance used by kernel cases", _cases, ".0%", noise=0.25),
     # A quarter more error is 2 dB: twice the spread of healthy projections.
-    Gauge("a layer's own error", _layers, ".1%", noise=0.25, relative=True),
+    Gauge("own error", _layers, ".1%", noise=0.25, relative=True),
     # KL grows with the square of the error, so the same quarter more makes half as much again.
     Gauge("mean KL divergence", _divergence, ".3g", noise=0.5, relative=True),
 )
@@ -72,5 +72,5 @@ def regressions(before: Report, after: Report) -> Iterator[Change]:
             if moved := {where: sign * move for where, move in moves.items() if sign * move > 0}:
                 where = max(moved, key=moved.__getitem__)
                 detail = f"from {figure(old[where], gauge.style)} to {figure(new[where], gauge.style)}"
-                others = f", and in {len(moved) - 1:,} more" if len(moved) > 1 else ""
-                yield Change(kind=kind, what=gauge.what, detail=f"{detail} in {where}{others}")
+                others = f", and {len(moved) - 1:,} more" if len(moved) > 1 else ""
+                yield Change(kind=kind, what=gauge.what, detail=f"{detail} {where}{others}")

@@ -9,10 +9,9 @@ from rich.text import Text
 
 from layerproof.report.document import Badge, Tone
 from layerproof.report.findings import Finding, NotChecked
-from layerproof.report.gist import gaps, stage_gist, status_word
+from layerproof.report.gist import gaps, stage_gist, status_word, tensors_to_list
 from layerproof.report.headline import headline, subject
 from layerproof.report.record import Changes, Report
-from layerproof.report.sections.summary import TENSORS_SHOWN
 from layerproof.report.wording import duration, moment, visible
 
 STYLES: dict[Tone, str] = {"good": "bold green", "bad": "bold red", "doubtful": "bold yellow", "muted": "bold"}
@@ -56,8 +55,7 @@ def verdict_lines(report: Report, width: int) -> Iterator[Text]:
 def _finding(finding: Finding, width: int) -> Iterator[Text]:
     yield Text.assemble(_badge(finding.severity), "  ", (visible(finding.rule), "bold"), f"  ({finding.blame})")
     yield from _wrapped(finding.message, width, "  ")
-    named = finding.tensors[:TENSORS_SHOWN]
-    for position, name in enumerate(named):
+    for position, name in enumerate(tensors_to_list(finding)):
         label = "" if position else "worst:" if finding.count > 1 else "in:"
         yield Text.assemble(f"  {label:<{7 if finding.count > 1 else 4}}", (visible(name), "cyan"))
     yield from _wrapped(finding.hint, width, "  ")

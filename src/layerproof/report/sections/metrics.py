@@ -25,13 +25,17 @@ def _records_table(records: Sequence[Mapping[str, JsonValue]]) -> Table:
 
 
 def stage_metrics(report: Report, name: Stage) -> list[Block]:
-    """Single values in one table, and each list of records in a table of its own."""
+    """Single values in one table, with any standard error, and each list of records in a table of its own."""
     stage = report.stage(name)
     values: list[list[Span]] = []
     lists: list[Block] = []
-    for key, value in flattened(stage.metrics if stage else {}):
+    metrics = dict(flattened(stage.metrics if stage else {}))
+    standard_errors = {key: metrics.pop(f"{key}_se") for key in list(metrics) if f"{key}_se" in metrics}
+    for key, value in metrics.items():
         if isinstance(value, list) and (records := [item for item in value if isinstance(item, dict) and item]):
             lists += [Line(Name(key)), _records_table(records)]
+        elif key in standard_errors:
+            values.append([Name(key), f"{worded(value)} ± {worded(standard_errors[key])}"])
         else:
             values.append([Name(key), worded(value)])
     return [Table(["metric", "value"], values), *lists] if values else lists

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 from layerproof.report.document import Badge, Block, Bullets, Figure, Folded, Heading, Line, Name, Section, Span, Table
 from layerproof.report.findings import Finding
-from layerproof.report.gist import gaps, stage_gist, status_word
+from layerproof.report.gist import gaps, stage_gist, status_word, tensors_to_list
 from layerproof.report.headline import subject, tally
 from layerproof.report.record import Changes, Report
 from layerproof.report.sections.metrics import stage_metrics
 from layerproof.report.wording import duration, flattened, moment, worded
-
-TENSORS_SHOWN = 3
 
 
 def summary(report: Report) -> Section:
@@ -21,6 +19,8 @@ def summary(report: Report) -> Section:
     ]
     for finding in report.findings:
         blocks += _finding(finding)
+    for stage in report.unfinished:
+        blocks += [Heading(Badge("unfinished"), stage.name), Line(stage.reason or "")]
     if report.changes is not None:
         blocks += _changes(report.changes)
     blocks += [Heading("Stages"), _stages(report)]
@@ -38,7 +38,7 @@ def summary(report: Report) -> Section:
 def _finding(finding: Finding) -> Iterator[Block]:
     yield Heading(Badge(finding.severity), Name(finding.rule), f"({finding.blame})")
     yield Line(finding.message)
-    if named := finding.tensors[:TENSORS_SHOWN]:
+    if named := tensors_to_list(finding):
         more = finding.count - len(named)
         yield Bullets([Line(Name(name)) for name in named] + ([Line(f"and {more:,} more")] if more > 0 else []))
     yield Line(finding.hint)
@@ -76,4 +76,6 @@ def _provenance(report: Report) -> Iterator[list[Span]]:
         if model is not None:
             facts |= {role: model.id, f"{role} revision": model.revision, f"{role} fingerprint": model.fingerprint}
     facts |= {"device": report.environment.device, "driver": report.environment.driver, **report.environment.versions}
-    return ([what, Name(value)] for what, value in facts.items() if value)
+    yield from ([what, Name(value)] for what, value in facts.items() if value)
+    for use, kernel in report.environment.kernels.items():
+        yield [f"kernel for {use}", f"{kernel.name} ({kernel.origin}; {kernel.version})"]
