@@ -34,7 +34,6 @@ def decode(weight: Packed, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     blocks = unpack(weight.codes).unflatten(-1, (-1, BLOCK))  # [N, K/16, 16]
     blocks *= weight.scales.float().unsqueeze(-1)
     if weight.global_scale != 1:  # a pass saved for callers that apply it themselves
-        if weight.global_scale != 1:
         blocks *= weight.global_scale
     return blocks.flatten(-2).to(dtype)
 
