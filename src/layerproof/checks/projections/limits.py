@@ -15,10 +15,15 @@ class Limits:
     gain_above: float
     judge_blocks: bool = False
 
-    def gain_range(self, elements: int) -> tuple[float, float]:
-        """Rounding noise of a tenth moves a small matrix's gain by chance; allow four standard errors."""
-        chance = 4 * 0.1 / math.sqrt(elements)
-        return 1 - self.gain_below - chance, 1 + self.gain_above + chance
+    def for_size(self, elements: int) -> "Limits":
+        """A small matrix's figures are partly luck. Allow four standard errors of rounding noise of a tenth."""
+        gain, decibels = 4 * 0.1 / math.sqrt(elements), 4 * 6 / math.sqrt(elements)
+        return replace(
+            self,
+            sqnr_db=round(self.sqnr_db - decibels, 1),
+            gain_below=self.gain_below + gain,
+            gain_above=self.gain_above + gain,
+        )
 
 
 BY_RECIPE = {

@@ -1,5 +1,6 @@
 """What each layer's task has to measure. Made from headers alone, and small enough to send to another machine."""
 
+import math
 import uuid
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -54,7 +55,9 @@ class Item(NamedTuple):
         return not self.is_plain or (named_so and self.weight.data.dtype in WIDE_FLOATS)
 
     def limits(self, recipe: Recipe) -> Limits:
-        return limits_for(recipe, self.weight.format, self.source[0].weight.format)
+        return limits_for(recipe, self.weight.format, self.source[0].weight.format).for_size(
+            math.prod(self.weight.shape)
+        )
 
 
 @dataclass(frozen=True, repr=False)

@@ -110,7 +110,8 @@ def wrong_source(plan: Plan, compared: Compared, faults: Sequence[Fault]) -> Fin
 
 def _wrong_gain(item: Item, reading: Reading, found: Agreement, recipe: Recipe, compared: Compared) -> Fault | None:
     chain = chain_of(item, compared)
-    low, high = item.limits(recipe).gain_range(math.prod(item.weight.shape))
+    limits = item.limits(recipe)
+    low, high = 1 - limits.gain_below, 1 + limits.gain_above
     if chain is None or low ** max(1, len(chain.others)) <= chain.gain <= high:
         return None
     gain, db, scale = chain.gain, found.rescaled_sqnr_db, reading.global_scale
