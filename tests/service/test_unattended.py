@@ -139,8 +139,8 @@ def hanging(site, run):
     return hung
 
 
-def hanging_validation(site):
-    return hanging(site, site.launch("validate-checkpoint", model=str(HEALTHY), settings={"stages": ["mla"]}))
+def launch_hanging(site):
+    return site.launch("validate-checkpoint", model=str(HEALTHY), settings={"stages": ["mla"]})
 
 
 def gpu_is_free(hung):
@@ -257,20 +257,20 @@ def test_a_run_whose_host_goes_silent_is_crashed_and_its_slot_freed(site, pulled
 
 
 @pytest.fixture(scope="module")
-def two_hanging(site):
-    runs = [site.launch("validate-checkpoint", model=str(HEALTHY), settings={"stages": ["mla"]}) for _ in range(2)]
+def three_hanging(site):
+    runs = [launch_hanging(site) for _ in range(3)]
     return [hanging(site, run) for run in runs]
 
 
-def test_cancelling_a_run_stops_its_gpu_process(site, two_hanging):
-    cancelled, other = two_hanging
+def test_cancelling_a_run_stops_its_gpu_process(site, three_hanging):
+    cancelled, other, _ = three_hanging
     site.post(f"/flow_runs/{cancelled.run}/set_state", state={"type": "CANCELLING"})
     assert site.final_state(cancelled.run)["type"] == "CANCELLED"
     until(lambda: gpu_is_free(cancelled))
     assert is_alive(other.device)
 
 
-def test_a_server_restart_leaks_no_slot_and_ends_no_run(site, two_hanging):
+def test_a_server_restart_leaks_no_slot_and_ends_no_run(site, three_hanging):
     limit = site.deployment("check-kernels")["global_concurrency_limit"]
     lease = site.post("/v2/concurrency_limits/increment-with-lease", names=[limit["name"]], slots=1)["lease_id"]
     server = supervised(site, "server")
@@ -280,11 +280,23 @@ def test_a_server_restart_leaks_no_slot_and_ends_no_run(site, two_hanging):
     assert site.get(f"/v2/concurrency_limits/{limit['id']}")["active_slots"] == 1
     site.post("/v2/concurrency_limits/decrement-with-lease", lease_id=lease)
     assert site.get(f"/v2/concurrency_limits/{limit['id']}")["active_slots"] == 0
-    assert is_alive(two_hanging[1].device)
+    assert all(is_alive(hung.device) for hung in three_hanging[1:])
 
 
-def test_a_killed_workers_run_is_crashed_and_frees_its_gpu(site, two_hanging):
-    hung = two_hanging[1]
+def test_cancelling_works_even_if_the_worker_does_not_hear_of_it(site, three_hanging):
+    """A server restart can leave a worker deaf for good. Suspending it makes sure."""
+    hung, worker = three_hanging[1], supervised(site, "layerproof-gpu")
+    worker.suspend()
+    try:
+        site.post(f"/flow_runs/{hung.run}/set_state", state={"type": "CANCELLING"})
+        assert site.final_state(hung.run)["type"] == "CANCELLED"
+        until(lambda: gpu_is_free(hung))
+    finally:
+        worker.resume()
+
+
+def test_a_killed_workers_run_is_crashed_and_frees_its_gpu(site, three_hanging):
+    hung = three_hanging[2]
     assert site.state(hung.run)["type"] == "RUNNING"
     supervised(site, "layerproof-gpu").kill()
     state = site.final_state(hung.run)
@@ -295,7 +307,7 @@ def test_a_killed_workers_run_is_crashed_and_frees_its_gpu(site, two_hanging):
 
 
 def test_ctrl_c_leaves_no_process_behind(site):
-    hung = hanging_validation(site)
+    hung = hanging(site, launch_hanging(site))
     site.up.send_signal(signal.SIGINT)
     ended(site.up)
     assert gpu_is_free(hung)
