@@ -8,6 +8,7 @@ from layerproof.checkpoint.weights import Format
 # Values of quant_method whose tensors `weights.py` can decode, besides those that begin with "modelopt".
 READ_METHODS = frozenset({"", "compressed-tensors", "compressed_tensors", "fp8", "fbgemm_fp8", "mxfp8", "mxfp4"})
 
+SCALING_ALGORITHMS = ("NVFP4_AWQ", "NVFP4_SVD")  # those whose weights may have a pre_quant_scale
 INTEGER_FORMATS = ("pack-quantized", "int-quantized", "marlin-24")  # of compressed-tensors
 METHOD_NAMES = {"quark": "AMD Quark", "gptq": "GPTQ (integer)", "awq": "AutoAWQ (integer)", "fp_quant": "FP-Quant"}
 
@@ -33,7 +34,7 @@ def algorithm_format(algorithm: str) -> Format:
     """The format of the weights under one of ModelOpt's quant_algo values."""
     if algorithm in ("", "NONE", "NO_QUANT", "MIXED_PRECISION"):  # the last lists its quantised layers one by one
         return Format.PLAIN
-    if algorithm in ("NVFP4", "NVFP4_AWQ", "NVFP4_SVD", "W4A16_NVFP4"):
+    if algorithm in ("NVFP4", "W4A16_NVFP4", *SCALING_ALGORITHMS):
         return Format.NVFP4
     if algorithm.startswith(("FP8", "MXFP8")):
         return Format.FP8

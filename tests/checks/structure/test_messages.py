@@ -153,3 +153,21 @@ def test_no_value_in_a_config_breaks_the_stage(value):
             assert outcome.unfinished or "missing-scale" in [finding.rule for finding in outcome.findings], key
             table.clear()
             table.update(before)
+
+
+@pytest.mark.parametrize("specimen", ["llama-modelopt-awq"], indirect=True)
+def test_awq_factors_that_one_layer_lacks(specimen):
+    name = [weight.name for weight in specimen.weights if weight.pre_quant_scale][-1]
+    del specimen.tensors[f"{name}.pre_quant_scale"]
+    [finding] = outcome_of(specimen, targets="sglang:b200").findings
+    assert (finding.rule, finding.tensors) == ("missing-scale", [name])
+
+
+@pytest.mark.parametrize(
+    ("blocks", "expected"),
+    [((0, 1), []), ((0,), [("missing-layer", "error")]), ((), [("missing-weight", "warning")])],
+)
+def test_a_vision_tower_is_held_against_its_config(specimen, blocks, expected):
+    specimen.config |= {"architectures": ["Qwen3VLMoeForConditionalGeneration"], "vision_config": {"depth": 2}}
+    specimen.tensors |= {f"model.visual.blocks.{block}.attn.proj.weight": torch.ones(16, 16) for block in blocks}
+    assert [(finding.rule, finding.severity) for finding in outcome_of(specimen).findings] == expected

@@ -7,7 +7,7 @@ from layerproof.checks.structure.declarations import declared_formats, sensitive
 from layerproof.checks.structure.engines import ENGINE_VERSIONS, engine_support
 from layerproof.checks.structure.files import damaged_files, duplicates, index_agreement, offsets, unlisted_files
 from layerproof.checks.structure.fusion import fused_groups
-from layerproof.checks.structure.layers import expert_count, layer_count, outer_modules
+from layerproof.checks.structure.layers import expert_count, layer_count, outer_modules, vision_tower
 from layerproof.checks.structure.parallelism import tensor_parallelism, working_sizes
 from layerproof.checks.structure.parts import absent_parts
 from layerproof.checks.structure.scales import scale_values
@@ -31,6 +31,7 @@ CHECKS = (
     layer_count,
     expert_count,
     outer_modules,
+    vision_tower,
     absent_parts,
     siblings,
     input_scales,

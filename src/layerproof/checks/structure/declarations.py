@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from layerproof.checkpoint.declaration import Declaration, Scheme
+from layerproof.checkpoint.dialects import SCALING_ALGORITHMS
 from layerproof.checkpoint.model import CONFIG, QUANT_CONFIG
 from layerproof.checkpoint.weights import Dialect, Format, Weight
 from layerproof.checks.structure.engines import ENGINE_NAMES
@@ -81,10 +82,10 @@ def _contradictions(survey: Survey, weight: Weight) -> Iterator[tuple[Rule, str,
     claims, role = survey.claims, survey.roles[weight.name]
     declaration, is_plain = claims.declarations[0], weight.format is Format.PLAIN
     meant = claims.scheme_of(weight.name)
-    if meant is None or (
-        declaration.dialect is None and weight.format is not Format.NVFP4 and meant.format is Format.PLAIN
-    ):
+    if meant is None:
         return
+    if declaration.dialect is None and weight.format is not Format.NVFP4 and meant.format is Format.PLAIN:
+        return  # FP8 or MXFP4 as in the source, on which such a config is silent
     read = {engine: claims.scheme_of(weight.name, engine) or meant for engine in ENGINE_NAMES}
     misled = [engine for engine, scheme in read.items() if (scheme.format is Format.PLAIN) != is_plain]
     is_served = survey.in_decoder(role) or role.part == "lm_head"
@@ -92,15 +93,19 @@ def _contradictions(survey: Survey, weight: Weight) -> Iterator[tuple[Rule, str,
         if is_plain:
             assert weight.data is not None
             detail = f"is {weight.data.dtype}, but {declaration.file} declares it {meant.format.upper()}"
-            yield rules.PLAIN_LAYER_DECLARED_QUANTISED, detail, "error" if is_served else "warning"
+            # A stack of experts is no Linear to a quantiser that does not know its family, so is passed over.
+            is_passed_over = weight.is_stack and not any(survey.roles[each.name].is_routed for each in survey.nvfp4)
+            severity: Severity = "error" if is_served and not is_passed_over else "warning"
+            yield rules.PLAIN_LAYER_DECLARED_QUANTISED, detail, severity
         elif weight.format is not Format.UNSUPPORTED:
             detail = f"is {weight.format.upper()}, but {declaration.file} leaves it unquantised"
             yield rules.PACKED_LAYER_EXCLUDED, detail, "error"
     elif misled:
         names = " and ".join(ENGINE_NAMES[engine] for engine in misled)
-        detail = f"is {'plain' if is_plain else weight.format.upper()}, but is {'not ' * is_plain}excluded as {names} "
+        detail = "is plain, but is not excluded" if is_plain else f"is {weight.format.upper()}, but is excluded"
+        detail += f" as {names} would read the list"
         is_targeted = not survey.targets or any(target.engine in misled for target in survey.targets)
-        yield EXCLUSION_MISREAD, f"{detail}would read the list", "error" if is_targeted and is_served else "warning"
+        yield EXCLUSION_MISREAD, detail, "error" if is_targeted and is_served else "warning"
     elif not is_plain and (detail := _other_format(weight, meant, declaration)):
         yield rules.FORMAT_MISMATCH, detail, "error"
 
@@ -117,7 +122,7 @@ def _other_format(weight: Weight, scheme: Scheme, declaration: Declaration) -> s
         return f"has a scale for every {BLOCK} inputs, {declares} a group_size of {scheme.group_size}"
     if weight.lora_a and scheme.algorithm != "NVFP4_SVD":
         return f"has SVDQuant's low-rank factors, {declares} {scheme.algorithm or 'plain NVFP4'}, which ignores them"
-    if weight.pre_quant_scale and scheme.algorithm not in ("NVFP4_AWQ", "NVFP4_SVD"):
+    if weight.pre_quant_scale and scheme.algorithm not in SCALING_ALGORITHMS:
         return f"has AWQ's pre_quant_scale, {declares} {scheme.algorithm or 'plain NVFP4'}, which ignores it"
     if weight.lora_a is None and scheme.algorithm == "NVFP4_SVD":
         return f"has no low-rank factors, {declares} NVFP4_SVD"

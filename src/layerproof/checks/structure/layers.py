@@ -102,6 +102,14 @@ def outer_modules(survey: Survey) -> Results:
     yield from rules.MISSING_WEIGHT.over(cases)
 
 
+def vision_tower(survey: Survey) -> Results:
+    """A multimodal model that was loaded as a language model loses its tower, and may keep its config."""
+    is_declared = _vision_depth(survey) and "Conditional" in str(survey.checkpoint.config.get("architectures"))
+    if is_declared and not survey.has_blind_spot and not any(map(VISION.search, survey.roles)):
+        message = "config.json describes a vision tower, but the checkpoint has none."
+        yield rules.MISSING_WEIGHT.at(message, severity="warning")
+
+
 def _absent_layers(survey: Survey) -> Iterator[Case]:
     # A stack whose members have no parts is a Sequential, in which activations take up numbers too.
     stacks = {role.stack for role in survey.roles.values() if role.layer is not None and "." in role.part}

@@ -1,5 +1,6 @@
 """Does each quantised weight have the tensors that decode it and its inputs?"""
 
+from layerproof.checkpoint.dialects import SCALING_ALGORITHMS
 from layerproof.checkpoint.weights import Dialect, Format, Weight
 from layerproof.checks.structure.survey import Results, Survey, graded
 from layerproof.report.findings import Case, Severity
@@ -23,6 +24,8 @@ def siblings(survey: Survey) -> Results:
     if survey.checkpoint.foreign_dialect:
         return
     no_data, no_scale, misfits, strays = [], [], [], []
+    # AWQ folds a projection's input factors into the tensor before it in every layer, or in none.
+    unfolded = {survey.roles[weight.name].part for weight in survey.nvfp4 if weight.pre_quant_scale}
     for weight in survey.weights:
         if weight.format is Format.UNSUPPORTED:
             continue
@@ -30,6 +33,8 @@ def siblings(survey: Survey) -> Results:
             no_data.append(Case(weight.name, "has scales but no weight"))
         elif absent := _absent_scale(survey, weight):
             no_scale.append(Case(weight.name, f"is {weight.format.upper()} but has no {absent}"))
+        elif survey.roles[weight.name].part in unfolded and _lacks_awq_factors(survey, weight):
+            no_scale.append(Case(weight.name, "has no pre_quant_scale, though its peers have"))
         elif defect := weight.defect:
             misfits.append(Case(weight.name, defect))
         elif weight.format is Format.PLAIN and (scale := weight.scales or weight.global_scale):
@@ -46,16 +51,14 @@ def input_scales(survey: Survey) -> Results:
     if survey.has_blind_spot:
         return
     calibrated = {survey.roles[weight.name].part for weight in survey.nvfp4 if weight.input_scale}
-    w4a4 = []
-    for weight in survey.nvfp4:
+
+    def is_w4a4(weight: Weight) -> bool:
         scheme = survey.claims.scheme_of(weight.name)
-        if (
-            scheme.format is Format.NVFP4 and scheme.static_inputs
-            if scheme
-            else survey.roles[weight.name].part in calibrated
-        ):
-            w4a4.append(weight)
-    lacking = [weight for weight in w4a4 if weight.input_scale is None and "embed" not in weight.name]
+        if scheme is None:
+            return survey.roles[weight.name].part in calibrated
+        return scheme.format is Format.NVFP4 and scheme.static_inputs and "embed" not in weight.name
+
+    lacking = [weight for weight in survey.nvfp4 if weight.input_scale is None and is_w4a4(weight)]
     severity = survey.input_scale_severity
     if lacking and not calibrated:
         message = f"The config declares 4-bit activations, but none of the {len(lacking):,} layers has an input scale."
@@ -79,14 +82,11 @@ def kv_scales(survey: Survey) -> Results:
             elif role.part in ("self_attn.v_proj", "self_attn.qkv_proj", "self_attn.kv_b_proj"):
                 attending.add(role.layer)
     with_any = set().union(*found.values())
-    cases: list[tuple[Case, Severity]] = [
-        (
-            Case(layers[layer] + ending, "is absent, though other layers have it"),
-            "error" if layer in with_any else "warning",
-        )
-        for ending, having in found.items()
-        for layer in sorted((attending | with_any) - having)
-    ]
+    cases: list[tuple[Case, Severity]] = []
+    for ending, having in found.items():
+        for layer in sorted((attending | with_any) - having):
+            case = Case(layers[layer] + ending, "is absent, though other layers have it")
+            cases.append((case, "error" if layer in with_any else "warning"))
     yield from graded(MISSING_KV_SCALE, cases)
 
 
@@ -101,6 +101,13 @@ def _absent_scale(survey: Survey, weight: Weight) -> str | None:
         scheme = survey.claims.scheme_of(weight.name)
         return "input_scale" if scheme and scheme.format is Format.FP8 and scheme.static_inputs else None
     return None
+
+
+def _lacks_awq_factors(survey: Survey, weight: Weight) -> bool:
+    if weight.format is not Format.NVFP4 or weight.pre_quant_scale:
+        return False
+    scheme = survey.claims.scheme_of(weight.name)
+    return scheme is not None and scheme.algorithm in SCALING_ALGORITHMS
 
 
 def _spelled(weight: Weight, of: str) -> str:

@@ -24,7 +24,8 @@ PLAIN_LAYER_DECLARED_QUANTISED = Rule(
     blame="checkpoint",
     summary="The config declares a linear layer quantised whose weight is not.",
     why="The engine builds a quantised layer and never fills its scales. Outside the decoder (MTP layers, vision "
-    "towers) it is a warning, as engines may not build those at all.",
+    "towers) it is a warning, as engines may not build those at all. It is one too for stacked experts, if no "
+    "expert is quantised.",
     hint="Add the layer to the exclusion list: `ignore` in config.json, `exclude_modules` in hf_quant_config.json.",
 )
 PACKED_LAYER_EXCLUDED = Rule(

@@ -33,7 +33,8 @@ MISSING_WEIGHT = Rule(
     blame="checkpoint",
     summary="A projection, norm, router, bias, embedding or head is absent.",
     why="Engines skip their check for unloaded weights on quantised models, and serve whatever was in memory. When "
-    "several layers lack a part that layerproof does not know, it may be by design, and the finding is a warning.",
+    "several layers lack a part that layerproof does not know, it may be by design, and the finding is a warning. "
+    "So it is for a whole vision tower, which text-only serving does not need.",
     hint="Export again, or copy the tensor from the source model if it is not quantised.",
 )
 MISSING_MTP = Rule(
@@ -49,7 +50,7 @@ MISSING_SCALE = Rule(
     name="missing-scale",
     severity="error",
     blame="checkpoint",
-    summary="A quantised weight lacks its block scales or its global scale, or an FP8 layer a scale that it needs.",
+    summary="A quantised weight lacks its block scales, its global scale, or a scale that FP8 or AWQ needs.",
     why="The engine's placeholder stays in its place, and the layer's output is off by any factor.",
     hint="Export again. A script that merges or renames shards may have dropped the scales.",
 )
