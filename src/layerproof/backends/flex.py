@@ -56,24 +56,32 @@ def load_flex_kernel(ref: str, device: torch.device) -> FlexKernel:
 
 
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: Spans) -> torch.Tensor:
-    output: torch.Tensor = _compiled("flex_attention")(q, k, v, block_mask=block_mask(spans), enable_gqa=True)
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    try:
+        output: torch.Tensor = _compiled()(q, k, v, block_mask=block_mask(spans), enable_gqa=True)
+    except BackendCompilerFailed as error:
+        cause = " ".join(str(error.inner_exception).split())[:300]
+        raise CannotRunError(f"torch.compile cannot build FlexAttention here: {cause}") from error
     return output
 
 
 def block_mask(spans: Spans) -> "BlockMask":
-    """Uncompiled, `create_block_mask` takes 10 bytes for each pair of tokens.
+    """Counts the visible pairs of each tile, one strip of queries at a time.
 
-    On a CPU compiling it takes 20 s, so there the tiles are counted directly, one strip of queries at a time.
+    torch's `create_block_mask` takes 10 bytes for each pair of tokens, or else 20 s to compile.
     """
     from torch.nn.attention.flex_attention import BlockMask
 
     (batch, length), device, visible = spans.stop.shape, spans.stop.device, spans.mask_mod()
-    if device.type == "cuda":
-        mask: BlockMask = _compiled("create_block_mask")(visible, batch, None, length, length, device)
-        return mask
-    sequences, position = torch.arange(batch).view(-1, 1, 1), torch.arange(length, dtype=torch.int32)
-    strips = (visible(sequences, 0, queries.unsqueeze(1), position).sum(1) for queries in position.split(TILE))
-    pairs = torch.stack([F.pad(strip, (0, -length % TILE)).view(batch, 1, -1, TILE).sum(-1) for strip in strips], 2)
+    sequences = torch.arange(batch, device=device).view(-1, 1, 1)
+    position = torch.arange(length, dtype=torch.int32, device=device)
+    strips = []
+    for queries in position.split(TILE):
+        seen = visible(sequences, 0, queries.unsqueeze(1), position)  # [batch, TILE, length]
+        by_key = seen.view(torch.uint8).sum(1, dtype=torch.uint8)
+        strips.append(F.pad(by_key, (0, -length % TILE)).view(batch, 1, -1, TILE).sum(-1))
+    pairs = torch.stack(strips, dim=2)  # [batch, 1, query tiles, key tiles]
     partial, full = _listed((pairs > 0) & (pairs < TILE**2)), _listed(pairs == TILE**2)
     return BlockMask.from_kv_blocks(*partial, *full, mask_mod=visible, seq_lengths=(length, length))
 
@@ -84,26 +92,15 @@ def _listed(tiles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @functools.cache
-def _compiled(name: str) -> Callable[..., Any]:
+def _compiled() -> Callable[..., Any]:
     """For any length, since Dynamo gives up after 8 compilations."""
-    from torch._dynamo.exc import BackendCompilerFailed
-    from torch.nn.attention import flex_attention
+    from torch.nn.attention.flex_attention import flex_attention
 
     # Inductor's progress bar would make a lock between processes, which a killed worker leaks with a warning.
     importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())
-    # Precompiling C++ headers costs more than it saves on a single kernel.
-    function = torch.compile(
-        getattr(flex_attention, name), dynamic=True, options={"cpp_cache_precompile_headers": False}
-    )
-
-    def run(*args: Any, **options: Any) -> Any:
-        try:
-            return function(*args, **options)
-        except BackendCompilerFailed as error:
-            cause = " ".join(str(error.inner_exception).split())[:300]
-            raise CannotRunError(f"torch.compile cannot build {name} here: {cause}") from error
-
-    return run
+    # For a single kernel, precompiled C++ headers and a pool of compilers cost more than they save.
+    options: dict[str, Any] = {"cpp_cache_precompile_headers": False, "compile_threads": 1}
+    return torch.compile(flex_attention, dynamic=True, options=options)
 
 
 def _require_cpu_toolchain() -> None:

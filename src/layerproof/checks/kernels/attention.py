@@ -20,7 +20,7 @@ from layerproof.checks.kernels.softmax_reference import (
     random_heads,
     sampled_rows,
 )
-from layerproof.device.memory import vram_cap
+from layerproof.device.memory import free_cached_memory, vram_cap
 from layerproof.report.rules.kernels import KERNEL_MEMORY
 from layerproof.settings import Settings
 from layerproof.settings.fields import GB
@@ -30,7 +30,7 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 GROUPED, NARROW = Heads(4, 2, 64, 64), Heads(3, 3, 128, 128)
 GPU_LADDER = Heads(24, 24, 128, 128), (512, 1024, 2048, 4096)
 CPU_LADDER = Heads(4, 4, 64, 64), (512, 1024)
-CPU_LONGEST = 2048  # a CPU's memory has no limit that can safely be run into
+CPU_LONGEST = 1024  # a CPU's memory has no limit that can safely be run into
 CLIMBERS = ("plain", "chunked")  # the fused back ends would fill a card only after hours
 STEP = 256  # the largest length that fits is found to within this, or to within a 32nd
 
@@ -134,6 +134,8 @@ class Climb:
         limit = None  # what stopped whole runs before memory did
         while too_long - fits > max(STEP, fits / 32) and not result.failed:
             rung, fitted = replace(self.first, length=length), False
+            if device.type == "cuda":
+                free_cached_memory(device)  # or a small operand would pin a huge block of the rung before
             if limit is None:
                 if measured := rung.attempt(kernel, device):
                     result, fitted = worst(result, measured).measuring(**measured.metrics, verified_length=length), True

@@ -93,8 +93,12 @@ class LongContext:
         while length <= self.longest and not result.failed:
             operands = Operands.random(length, device)
             run = operands.through(kernel)
-            result = _if_compiled(worst(result, operands.judge(run())), run)
-            peaks.append(with_peak(run, device)[1] + operands.q.nbytes + operands.k.nbytes + operands.v.nbytes)
+            if not peaks:  # later, a fall back shows in the memory
+                run()
+                result = _if_compiled(result, run)
+            output, peak = with_peak(run, device)
+            result = worst(result, operands.judge(output))
+            peaks.append(peak + operands.q.nbytes + operands.k.nbytes + operands.v.nbytes)
             growth = round(peaks[-1] / peaks[-2], 2) if len(peaks) > 1 else None
             if growth and growth > MOST_GROWTH:
                 detail = f"memory grows {growth} times from {length // 2:,} to {length:,} tokens; linear growth is 2"
