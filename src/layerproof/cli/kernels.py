@@ -34,9 +34,11 @@ def kernels(
     from layerproof.checks.stage import run_stage, skipped
     from layerproof.cli.output import progress_bars, show
     from layerproof.report.assembly import assemble
+    from layerproof.report.files import require_writable
     from layerproof.report.history import keep
     from layerproof.report.record import ModelIdentity
 
+    require_writable(settings.out)
     started = time.monotonic()
     environment = describe_environment(settings.device)
     if case:
