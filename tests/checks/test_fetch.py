@@ -162,7 +162,7 @@ def test_a_file_that_is_listed_but_not_served_is_no_misuse(fake_hub, commit):
 def test_room_is_checked_before_a_byte_is_downloaded(fake_hub, commit, monkeypatch, home):
     usage = shutil.disk_usage(home)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=50_000))
-    with pytest.raises(CannotRunError, match=r"needs 8\d\.\d KB of disk.* 50\.0 KB free.*layerproof storage"):
+    with pytest.raises(CannotRunError, match=r"needs 8\d\.\d kB of disk.* 50\.0 kB free.*layerproof storage"):
         fetched(REPO)
     assert not fake_hub.served
 

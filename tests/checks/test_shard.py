@@ -167,7 +167,7 @@ def test_room_is_checked_before_writing_and_only_for_what_is_new(model, home, mo
     sharded(model)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
     assert counts(sharded(model)[0]) == {"reused": 4}
-    with pytest.raises(CannotRunError, match=r"needs 98\.3 KB of disk, and .* has 1\.0 KB free"):
+    with pytest.raises(CannotRunError, match=r"needs 98\.3 kB of disk, and .* has 1\.0 kB free"):
         sharded(write_files(model, tiny_files(tiny_tensors(seed=1))))
 
 

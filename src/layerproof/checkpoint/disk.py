@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pydantic import ByteSize
+from rich.filesize import decimal
 
 from layerproof.errors import CannotRunError
 
@@ -18,15 +18,11 @@ MAKE_ROOM = (
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
 
 
-def readable(size: float) -> str:
-    return ByteSize(size).human_readable(decimal=True, separator=" ")
-
-
 def require_room(folder: Path, size: int, what: str) -> None:
     free = shutil.disk_usage(folder).free
     if size > free:
         raise CannotRunError(
-            f"{what} needs {readable(size)} of disk, and {folder} has {readable(free)} free. {MAKE_ROOM}"
+            f"{what} needs {decimal(size)} of disk, and {folder} has {decimal(free)} free. {MAKE_ROOM}"
         )
 
 

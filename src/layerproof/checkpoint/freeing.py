@@ -73,7 +73,7 @@ class Freeing:
             self.freed_bytes += files.sizes[name]
 
     def _stub(self, name: str, modules: set[str]) -> Stub:
-        places = {}
+        places: dict[str, tuple[str, int]] = {}
         for module in modules:
             path, digest = self._shards[module]
             places |= {t.name: (_link_name(digest), t.offset) for t in self._layouts[module].placed_in(path).tensors}

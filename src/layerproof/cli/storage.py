@@ -2,22 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
+from layerproof.checkpoint.inventory import Entry, inventory, size_of
+from layerproof.checkpoint.pruning import prune
 from layerproof.errors import UsageError
 from layerproof.home import home
 from layerproof.report.record import EXIT_CODES
 from layerproof.settings.fields import GB
 from layerproof.settings.loading import parse
 from layerproof.settings.storage import StorageSettings
-
-if TYPE_CHECKING:
-    from layerproof.checkpoint.inventory import Entry
 
 
 def storage(
@@ -27,10 +27,6 @@ def storage(
     sole_copies: Annotated[bool, Parameter(help="Also remove shards whose originals were deleted.")] = False,
 ) -> int:
     """List the downloads, shards and cached results that are kept, or prune them to a disk budget."""
-    from layerproof.checkpoint.disk import readable
-    from layerproof.checkpoint.inventory import inventory, size_of
-    from layerproof.checkpoint.pruning import prune
-
     console = Console(highlight=False, markup=False, soft_wrap=True)
     budget_gb = parse(StorageSettings, {"budget_gb": prune_to}, origin="--prune-to").budget_gb
     if budget_gb is None:
@@ -38,24 +34,24 @@ def storage(
             raise UsageError("--dry-run and --sole-copies go with --prune-to SIZE.")
         entries = inventory()
         _show(console, "Kept", entries)
-        console.print(f"{readable(size_of(entries))} in {home()}, counting shared files once.")
+        console.print(f"{decimal(size_of(entries))} in {home()}, counting shared files once.")
         return 0
     budget = round(budget_gb * GB)
     pruned = prune(budget, sole_copies=sole_copies, dry_run=dry_run)
     _show(console, "Would remove" if dry_run else "Removed", pruned.removed)
     _show(console, "Spared", pruned.spared)
     console.print(
-        f"{'Would free' if dry_run else 'Freed'} {readable(pruned.freed_bytes)}, leaving {readable(pruned.left_bytes)}."
+        f"{'Would free' if dry_run else 'Freed'} {decimal(pruned.freed_bytes)}, leaving {decimal(pruned.left_bytes)}."
     )
     if pruned.left_bytes <= budget:
         return 0
-    console.print(f"That is over the budget of {readable(budget)}.")
+    console.print(f"That is over the budget of {decimal(budget)}.")
     if any(entry.sole_copy and not entry.in_use for entry in pruned.spared):
         console.print("--sole-copies also removes shards whose originals were deleted; they must be downloaded again.")
     return EXIT_CODES["incomplete"]
 
 
-def _show(console: Console, title: str, entries: list["Entry"]) -> None:
+def _show(console: Console, title: str, entries: list[Entry]) -> None:
     if entries:
         columns = (title, Column("model", overflow="fold"), Column("size", justify="right"), "last used", "note")
         table = Table(*columns, box=None, pad_edge=False)
@@ -64,11 +60,8 @@ def _show(console: Console, title: str, entries: list["Entry"]) -> None:
         console.print(table, soft_wrap=False)
 
 
-def _rows(entries: Iterable["Entry"]) -> Iterator[tuple[str, ...]]:
+def _rows(entries: Iterable[Entry]) -> Iterator[tuple[str, ...]]:
     """A row for each folder, and one for all the single files of a kind."""
-    from layerproof.checkpoint.disk import readable
-    from layerproof.checkpoint.inventory import size_of
-
     groups: dict[object, list[Entry]] = {}
     for entry in entries:
         groups.setdefault(entry.path if entry.model else entry.kind, []).append(entry)
@@ -77,7 +70,7 @@ def _rows(entries: Iterable["Entry"]) -> Iterator[tuple[str, ...]]:
         yield (
             last.kind if last.model else f"{last.kind} x {len(others) + 1:,}",
             f"{last.model}@{last.revision[:7]}" if last.revision else last.model,
-            readable(size_of([*others, last])),
+            decimal(size_of([*others, last])),
             f"{datetime.fromtimestamp(last.last_used):%Y-%m-%d %H:%M}",
             ", ".join(note for note, applies in notes.items() if applies),
         )
