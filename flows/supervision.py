@@ -27,8 +27,6 @@ from layerproof.tasks.verdict import Ending
 
 Parameters = ParamSpec("Parameters")
 
-FAILED, INCOMPLETE, MISUSE = "Failed", "Incomplete", "Misuse"
-
 
 class NoPassError(LayerproofError):
     """What a Python caller of a flow gets for a report that is no pass."""
@@ -51,7 +49,7 @@ def supervised_flow(name: str) -> Callable[[Callable[Parameters, Ending]], Flow[
                 return _run(graph, call.arguments)
 
         # Left to Prefect, bad parameters would end in a state named Failed, which means a bad checkpoint.
-        return flow(supervised, name=name, flow_run_name=_run_name, validate_parameters=False, persist_result=False)
+        return flow(name=name, flow_run_name=_run_name, validate_parameters=False, persist_result=False)(supervised)
 
     return decorate
 
@@ -86,7 +84,7 @@ def _run(graph: Callable[..., Ending], parameters: dict[str, Any]) -> State[Any]
         with progress_artifact():
             state = _state_of(graph(**parameters | {"settings": settings}))
     except UsageError as error:
-        state = Failed(name=MISUSE, message=str(error), data=error)
+        state = Failed(name="Misuse", message=str(error), data=error)
     except Exception as error:
         state = _incomplete(reason_for(error))
     except SystemExit as error:  # or some library would choose the command's exit code
@@ -102,13 +100,12 @@ def _state_of(ending: Ending) -> State[Any]:
     message = headline(ending.report)
     if ending.report.verdict == "pass":
         return Completed(message=message, data=ending)
-    return Failed(
-        name=FAILED if ending.report.verdict == "fail" else INCOMPLETE, message=message, data=NoPassError(ending)
-    )
+    name = "Failed" if ending.report.verdict == "fail" else "Incomplete"
+    return Failed(name=name, message=message, data=NoPassError(ending))
 
 
 def _incomplete(reason: str) -> State[Any]:
-    return Failed(name=INCOMPLETE, message=reason, data=CannotRunError(reason))
+    return Failed(name="Incomplete", message=reason, data=CannotRunError(reason))
 
 
 @contextmanager

@@ -4,6 +4,8 @@ fetch -> structure -+-> shard -> projections (one task per layer) -+-> generatio
                     +-> attention, mla, flex, linear --------------+
 """
 
+from typing import Any
+
 from layerproof.flows.supervision import supervised_flow
 from layerproof.settings import Settings
 from layerproof.stages import KERNEL_STAGES
@@ -11,6 +13,7 @@ from layerproof.tasks.fetch import fetch
 from layerproof.tasks.kernels import kernel_stage
 from layerproof.tasks.projections import each_layer, projections
 from layerproof.tasks.shard import shard
+from layerproof.tasks.stage import Step
 from layerproof.tasks.streaming import generation, quality, streaming_refusal
 from layerproof.tasks.structure import structure
 from layerproof.tasks.verdict import Ending, verdict
@@ -35,7 +38,7 @@ def validate_checkpoint(model: str, settings: Settings = Settings()) -> Ending: 
 
     kernels = [kernel_stage(settings, stage, structured) for stage in KERNEL_STAGES]
 
-    upstream = [fetched, structured, sharded, projected, *kernels]
+    upstream: list[Step[Any]] = [fetched, structured, sharded, projected, *kernels]
     generated = generation(settings, sharded, refusal, after=upstream)
     compared = quality(settings, sharded, refusal, after=[*upstream, generated])
     return verdict(settings, [*upstream, generated, compared], model)

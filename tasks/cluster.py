@@ -3,13 +3,12 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from prefect.task_runners import TaskRunner
 
 from layerproof.device.lease import release_devices
-from layerproof.errors import CannotRunError
 from layerproof.home import home
 from layerproof.settings import Settings
 
@@ -25,21 +24,16 @@ def ray_runner(settings: Settings) -> Iterator[TaskRunner[Any]]:
     from prefect_ray import RayTaskRunner
     from prefect_ray.context import remote_options
 
-    address = settings.flow.ray_address
     options = {
         "runtime_env": {"env_vars": {"LAYERPROOF_HOME": str(home())}},
         "log_to_driver": False,
         "logging_level": logging.ERROR,
     }
-    with ExitStack() as stack:
-        try:
-            runner = stack.enter_context(RayTaskRunner(address, options))
-        except ConnectionError as error:
-            raise CannotRunError(f"no Ray cluster answers at {address}. Start it, or unset flow.ray_address") from error
+    with RayTaskRunner(settings.flow.ray_address, options) as runner:
         gpus = int(settings.device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0)
         # Without max_calls=0, Ray starts a new process for every task that uses a GPU.
-        stack.enter_context(remote_options(num_gpus=gpus, max_calls=0, max_retries=settings.flow.retries))
-        yield runner
+        with remote_options(num_gpus=gpus, max_calls=0, max_retries=settings.flow.retries):
+            yield runner
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """One task per layer, on this machine's devices or on a Ray cluster."""
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -44,8 +45,8 @@ def _measure(layer: Layer, settings: Settings) -> State[Any]:
     return Completed(data=Measured(result), name="Cached" if result.reused else "Completed")
 
 
-def measure_all(settings: Settings, jobs: Sequence[LayerJob], planned: State[Any]) -> list[Measured]:
-    """Waits for every layer, however the others end."""
+def measure_all(settings: Settings, jobs: Sequence[LayerJob], planned: State[Any]) -> tuple[float, list[Measured]]:
+    """When the first layer started, and what came of each. Waits for every layer, however the others end."""
     assert planned.state_details.task_run_id is not None
     edge: dict[str, set[RunInput]] = {"layer": {TaskRunResult(id=planned.state_details.task_run_id)}}
     layer_task: Task[..., Any] = with_retries(uncached_task(_measure, "layer"), settings)
@@ -53,6 +54,7 @@ def measure_all(settings: Settings, jobs: Sequence[LayerJob], planned: State[Any
     runner = _local_runner(settings) if settings.flow.ray_address is None else ray_runner(settings)
     measured = []
     with runner as running, progress.track("projections", len(jobs)) as advance:
+        started = time.monotonic()
         futures = [
             running.submit(layer_task, {"layer": Layer(job), "settings": settings}, dependencies=edge) for job in jobs
         ]
@@ -60,7 +62,7 @@ def measure_all(settings: Settings, jobs: Sequence[LayerJob], planned: State[Any
             future.wait()
             measured.append(_collect(job, future.state))
             advance(1)
-    return measured
+    return started, measured
 
 
 def _collect(job: LayerJob, state: State[Any]) -> Measured:

@@ -34,7 +34,7 @@ def notify(block: NotificationBlock, message: str) -> None:
     body = "\n".join(line for line in (message, flow_run.ui_url) if line)
     try:
         with block.raise_on_failure():
-            block.notify(body, subject=f"layerproof: {flow_run.name}")
+            block.notify(body, subject=f"layerproof: {flow_run.name}")  # type: ignore[unused-coroutine]
     except Exception as error:
         # The error's text may quote the block's URL, which is a secret.
         log.warning("The notification was not sent (%s). Check the block that flow.notify names.", type(error).__name__)

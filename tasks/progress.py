@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 from uuid import UUID
 
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
@@ -55,7 +56,7 @@ class _Artifact:
     def _show(self, percent: float, description: str) -> None:
         try:
             if self._id is None:
-                self._id = create_progress_artifact(percent, description=description)
+                self._id = cast(UUID, create_progress_artifact(percent, description=description))
             else:
                 update_progress_artifact(self._id, percent, description)
         except Exception:

@@ -31,8 +31,7 @@ def each_layer(settings: Settings, sharded: Step[Sharded]) -> Layers:
         planned = uncached_task(_plan, "plan layers")(settings, sharded, return_state=True)
         layers = planned.result()
         assert layers.plan is not None
-        layers.started = time.monotonic()
-        layers.measured = measure_all(settings, layers.plan.jobs, planned)
+        layers.started, layers.measured = measure_all(settings, layers.plan.jobs, planned)
     except Exception as error:
         layers.failure = reason_for(error)
     return layers
@@ -44,6 +43,7 @@ def _plan(settings: Settings, sharded: Step[Sharded]) -> Layers:
 
 
 def projections(settings: Settings, sharded: Step[Sharded], layers: Layers) -> Step[None]:
+    """The task is also given the measurements by themselves, which draws an edge from each layer."""
     return _judge(settings, sharded, layers, layers.measured)
 
 
@@ -54,7 +54,7 @@ def _judge(settings: Settings, sharded: Step[Sharded], layers: Layers, measured:
 
     def judge_all() -> tuple[Outcome, None]:
         if layers.plan is None or layers.failure is not None:
-            return Outcome(unfinished=layers.failure), None
+            return Outcome(unfinished=layers.failure or "no layer was planned"), None
         return judge(layers.plan, [layer.result for layer in measured], settings), None
 
     step = attempt(Stage.PROJECTIONS, settings, judge_all)

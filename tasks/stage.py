@@ -38,7 +38,7 @@ class Step(Generic[Product]):
 
 def uncached_task(function: Callable[Inputs, Product], name: str) -> Task[Inputs, Product]:
     """The checks keep their own results, keyed by content. Prefect is to hash and store nothing."""
-    return task(function, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+    return task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)(function)
 
 
 def with_retries(plain: Task[Inputs, Product], settings: Settings) -> Task[Inputs, Product]:

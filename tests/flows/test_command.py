@@ -99,5 +99,5 @@ def test_the_whole_flow_passes_on_a_gpu_with_the_real_kernels(prefect_server, tm
     assert {stage["status"] for stage in report["stages"]} == {"passed"}
     kernels = report["environment"]["kernels"]
     assert kernels["projections"]["name"] == kernels["linear"]["name"] == "triton"
-    assert "flash-mla" in kernels["mla"]["name"]
+    assert "flash-mla" in kernels["mla"]["name"].replace("_", "-")  # the module, or the hub's repo
     assert kernels["mla"]["origin"] != "built in"

@@ -6,15 +6,17 @@ namespace that has nothing but loopback. The process namespace takes all of its 
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from importlib.util import find_spec
 
 import pytest
 
 from layerproof.checks.preflight import preflight
-from layerproof.errors import UsageError
+from layerproof.errors import CannotRunError, UsageError
 from layerproof.settings import load_settings
 from tests.support.checkpoints import copy_of
 from tests.support.flow_runs import kernel_that, plant_nan_scale, report_in
@@ -29,8 +31,9 @@ import socket, subprocess, sys
 assert [name for _, name in socket.if_nameindex()] == ["lo"]
 head = "start --head --node-ip-address 127.0.0.1 --port 6379 --num-cpus 1 --object-store-memory 100000000"
 quiet = "--include-dashboard false --disable-usage-stats"
-for command in "get-auth-token --generate", f"{head} {quiet}":
-    subprocess.run([sys.executable, "-m", "ray.scripts.scripts", *command.split()], check=True, stdout=subprocess.DEVNULL)
+ray = [sys.executable, "-m", "ray.scripts.scripts"]
+subprocess.run([*ray, "get-auth-token", "--generate"], check=True, stdout=subprocess.DEVNULL)
+subprocess.run([*ray, *head.split(), *quiet.split()], check=True)
 from layerproof.cli.app import run
 sys.exit(run(["validate", *sys.argv[1:]]))
 """
@@ -92,3 +95,26 @@ def test_ray_without_its_extra_is_refused_at_once(monkeypatch):
 
     with pytest.raises(UsageError, match=r"layerproof\[ray\]"):
         preflight(load_settings(None, {"flow": {"ray_address": ADDRESS}}))
+
+
+def test_a_cluster_that_does_not_answer_is_told_of_before_the_work(monkeypatch):
+    monkeypatch.setattr("layerproof.checks.preflight.find_spec", lambda _: True)
+
+    with socket.socket() as deaf, pytest.raises(CannotRunError, match="No Ray cluster answers"):
+        deaf.bind(("127.0.0.1", 0))
+        preflight(load_settings(None, {"flow": {"ray_address": f"ray://127.0.0.1:{deaf.getsockname()[1]}"}}))
+
+
+def test_a_ray_worker_frees_its_device_only_when_idle(monkeypatch):
+    from layerproof.tasks import cluster
+
+    released = threading.Event()
+    monkeypatch.setattr(cluster, "release_devices", released.set)
+    monkeypatch.setattr(cluster, "IDLE_SECONDS", 1)
+    settings = load_settings(None, {"flow": {"ray_address": ADDRESS}})
+
+    with cluster.holding_device(settings):
+        pass
+    with cluster.holding_device(settings):
+        assert not released.wait(1.5)
+    assert released.wait(60)

@@ -11,7 +11,7 @@ from urllib.request import getproxies
 from uuid import UUID
 
 from layerproof import progress
-from layerproof.errors import CannotRunError
+from layerproof.errors import TransientError
 from layerproof.service.embedded import embedded_server
 from layerproof.service.server import LOOPBACK, server_environment
 
@@ -82,18 +82,15 @@ def _has_own_server() -> bool:
 
 
 def _require_answer() -> None:
-    from prefect import get_client
-    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+    from layerproof.service.remote import connect
 
     try:
-        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}), get_client(sync_client=True) as client:
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}), connect() as client:
             client.read_flows(limit=1)  # unlike the health check, this needs the credentials to be right
-    except Exception as error:
-        cause = (str(error) or type(error).__name__).splitlines()[0]
-        raise CannotRunError(
-            f"No Prefect server answers at {get_current_settings().api.url} ({cause}). "
-            "Start it, or unset PREFECT_API_URL to use an embedded one."
-        ) from error
+    except TransientError as error:
+        raise TransientError(f"{error}. Start it, or unset PREFECT_API_URL to use an embedded one.") from error
 
 
 def _quieten_prefect() -> None:
