@@ -43,8 +43,7 @@ def _would_have_seen(report: Report, finding: Finding, other: Report) -> bool:
         told = {re.sub(r"\d[\d,]*", "", gap.what) for gap in run.not_checked if gap.stage == finding.stage}
         return told | ({"source"} if finding.stage == Stage.PROJECTIONS and run.source is None else set())
 
-    stage = report.stage(finding.stage) if finding.stage else None
-    finished = stage is not None and stage.status != "skipped" and stage.reason is None
+    finished = finding.stage in stages_run(report) - {stage.name for stage in report.unfinished}
     ignored = dict(flattened(report.settings)).get(f"rules.{finding.rule}") == "ignore"
     return finished and not ignored and gaps(report) <= gaps(other)
 

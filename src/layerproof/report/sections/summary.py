@@ -76,6 +76,8 @@ def _provenance(report: Report) -> Iterator[list[Span]]:
         if model is not None:
             facts |= {role: model.id, f"{role} revision": model.revision, f"{role} fingerprint": model.fingerprint}
     facts |= {"device": report.environment.device, "driver": report.environment.driver, **report.environment.versions}
-    yield from ([what, Name(value)] for what, value in facts.items() if value)
+    for what, value in facts.items():
+        if value:
+            yield [what, Name(value)]
     for use, kernel in report.environment.kernels.items():
         yield [f"kernel for {use}", f"{kernel.name} ({kernel.origin}; {kernel.version})"]
