@@ -124,7 +124,7 @@ def mismatch(detail: str) -> Result:
 
 
 def worst(*results: Result) -> Result:
-    return max(results, key=lambda result: (result.failed, result.badness))
+    return max(results, key=lambda result: (result.failed, result.warning, result.badness))
 
 
 def repeated(run: Callable[[], Any], judge: Callable[[Any], Result], times: int, *, repeatable: bool | None) -> Result:
