@@ -5,7 +5,6 @@ python -m benchmarks.streaming FOLDER [--device cuda:0] [--shrink N]
 FOLDER gets 5.5 GB of checkpoints, and LAYERPROOF_HOME as much in shards.
 """
 
-import argparse
 import contextlib
 import gc
 import io
@@ -13,11 +12,10 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from benchmarks.streaming_models import PROMPTS, llama, random_checkpoint
+from benchmarks.streaming_models import PROMPTS, arguments, llama, random_checkpoint
 from layerproof.checkpoint.model import Checkpoint
 from layerproof.device.memory import free_cached_memory, peak_memory
 from layerproof.settings.fields import GB
@@ -77,11 +75,7 @@ class Bench:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--device", type=torch.device, default=torch.device("cuda:0"))
-    parser.add_argument("--shrink", type=int, default=1, help="divide the model's widths by this")
-    args = parser.parse_args()
+    args = arguments(__doc__)
     device = args.device
     bf16, nvfp4 = (
         Bench(device, *random_checkpoint(args.folder / name, llama(args.shrink), device, nvfp4=name == "nvfp4"))
@@ -93,7 +87,7 @@ def main() -> None:
         ("accelerate cpu_offload", bf16, bf16.offload),
         ("layerproof, page cache", bf16, bf16.ours),
         ("layerproof, one weight at a time", bf16, partial(bf16.ours, window=0)),
-        ("layerproof, pinned, with the pinning", bf16, partial(bf16.ours, PINNED_BUDGET, count_pinning=True)),
+        ("layerproof, pinned, with the time to pin", bf16, partial(bf16.ours, PINNED_BUDGET, count_pinning=True)),
         ("layerproof, once pinned", bf16, partial(bf16.ours, PINNED_BUDGET)),
         ("layerproof, NVFP4, page cache", nvfp4, nvfp4.ours),
         ("layerproof, NVFP4, once pinned", nvfp4, partial(nvfp4.ours, PINNED_BUDGET)),

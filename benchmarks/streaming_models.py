@@ -1,5 +1,6 @@
 """Random checkpoints for the streaming benchmarks, made on the device and sharded as `validate` shards them."""
 
+import argparse
 import json
 from pathlib import Path
 
@@ -14,6 +15,14 @@ from layerproof.nvfp4 import codec
 from layerproof.settings import Settings
 
 PROMPTS = [[1, 450, 7483, 310, 3444, 338], [1, 822, 18755, 265, 21566, 29898, 29876]]
+
+
+def arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--device", type=torch.device, default=torch.device("cuda:0"))
+    parser.add_argument("--shrink", type=int, default=1, help="divide the model's widths by this")
+    return parser.parse_args()
 
 
 def llama(shrink: int = 1) -> PreTrainedConfig:

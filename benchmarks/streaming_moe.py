@@ -5,22 +5,13 @@ python -m benchmarks.streaming_moe FOLDER [--device cuda:0] [--shrink N]
 A layer is 2.4 GB packed and 8.5 GB decoded. FOLDER gets 5.8 GB, and LAYERPROOF_HOME as much in shards.
 """
 
-import argparse
-from pathlib import Path
-
-import torch
-
-from benchmarks.streaming_models import moe, random_checkpoint
+from benchmarks.streaming_models import arguments, moe, random_checkpoint
 from layerproof.checks.generation.judgement import judge_generation
 from layerproof.settings import Settings
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--device", type=torch.device, default=torch.device("cuda:0"))
-    parser.add_argument("--shrink", type=int, default=1, help="divide the model's widths by this")
-    args = parser.parse_args()
+    args = arguments(__doc__)
     checkpoint, shards = random_checkpoint(args.folder / "moe", moe(args.shrink), args.device, nvfp4=True)
     outcome = judge_generation(args.device, checkpoint, shards, Settings(max_vram_gb=4))
     print(outcome.model_dump_json(include={"metrics", "findings"}, indent=2))
