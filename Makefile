@@ -20,6 +20,11 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+docs: .venv/.run
+	$(BIN)/layerproof explain --markdown > docs/rules.md
+	$(BIN)/python -m layerproof.report.schema > docs/report.schema.json
+	$(BIN)/python -m layerproof.settings.reference docs/configuration.md
+
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "layerproof needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv

@@ -19,7 +19,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 CALIBRATION = [
     "The harbour froze early that winter, so the ferry crews repaired nets and painted the hulls until March.",
     'def mean(xs):\n    if not xs:\n        raise ValueError("empty list")\n    return sum(xs) / len(xs)\n',
-    "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\nAir scatters short wavelengths more than long ones.<|im_end|>\n",
+    "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n"
+    "<|im_start|>assistant\nAir scatters short wavelengths more than long ones.<|im_end|>\n",
     "A train leaves at 09:15 and covers 240 km at 80 km/h. It arrives three hours later, at 12:15.",
     "Whisk two eggs with a cup of milk, fold in the flour, and let the batter rest for twenty minutes.",
     "The committee rejected the budget, arguing that the forecast ignored interest rates and the cost of repairs.",
@@ -44,12 +45,12 @@ def main():
         # llmcompressor 0.15's activation observer fails on DeepSeek models when sample lengths differ.
         n = min(len(r["input_ids"]) for r in rows)
         rows = [{k: v[:n] for k, v in r.items()} for r in rows]
-        data = dict(
-            dataset=Dataset.from_list(rows),
-            num_calibration_samples=len(CALIBRATION),
-            max_seq_length=64,
-            shuffle_calibration_samples=False,
-        )
+        data = {
+            "dataset": Dataset.from_list(rows),
+            "num_calibration_samples": len(CALIBRATION),
+            "max_seq_length": 64,
+            "shuffle_calibration_samples": False,
+        }
     oneshot(model=model, processor=tok, recipe=recipe, **data)
     model.save_pretrained(a.output, save_compressed=True)
     tok.save_pretrained(a.output)

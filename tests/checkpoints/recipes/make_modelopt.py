@@ -19,7 +19,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 CALIBRATION = [
     "The harbour froze early that winter, so the ferry crews repaired nets and painted the hulls until March.",
     'def mean(xs):\n    if not xs:\n        raise ValueError("empty list")\n    return sum(xs) / len(xs)\n',
-    "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\nAir scatters short wavelengths more than long ones.<|im_end|>\n",
+    "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n"
+    "<|im_start|>assistant\nAir scatters short wavelengths more than long ones.<|im_end|>\n",
     "A train leaves at 09:15 and covers 240 km at 80 km/h. It arrives three hours later, at 12:15.",
     "Whisk two eggs with a cup of milk, fold in the flour, and let the batter rest for twenty minutes.",
     "The committee rejected the budget, arguing that the forecast ignored interest rates and the cost of repairs.",

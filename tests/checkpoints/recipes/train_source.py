@@ -12,18 +12,18 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-COMMON = dict(
-    vocab_size=272,
-    hidden_size=128,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    max_position_embeddings=1024,
-    bos_token_id=256,
-    eos_token_id=257,
-    pad_token_id=257,
-)
-DENSE = dict(intermediate_size=256, num_key_value_heads=2)
-EXPERTS = dict(moe_intermediate_size=64, num_experts_per_tok=2)
+COMMON = {
+    "vocab_size": 272,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": 257,
+}
+DENSE = {"intermediate_size": 256, "num_key_value_heads": 2}
+EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
 FAMILIES = {
     "llama": dict(DENSE, tie_word_embeddings=True),
     "qwen3_moe": dict(DENSE, **EXPERTS, num_experts=4, head_dim=32),
