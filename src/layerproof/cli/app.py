@@ -3,20 +3,33 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
 from layerproof import __version__
+from layerproof.cli.check import check
+from layerproof.cli.demo import demo
+from layerproof.cli.deploy import deploy
+from layerproof.cli.diff import diff
+from layerproof.cli.explain import explain
+from layerproof.cli.inspect import inspect
+from layerproof.cli.kernels import kernels
+from layerproof.cli.selftest import selftest
+from layerproof.cli.storage import storage
+from layerproof.cli.trigger import trigger
+from layerproof.cli.up import up
+from layerproof.cli.validate import validate
+from layerproof.cli.webhook import webhook
 from layerproof.errors import LayerproofError, UsageError
 from layerproof.report.record import EXIT_CODES, EXIT_MISUSE
 
 EXIT_INTERRUPTED = 130
 
-COMMANDS = {
-    "Validate": ("validate", "demo", "check", "inspect", "kernels", "selftest"),
-    "Understand": ("explain", "diff"),
-    "Run unattended": ("up", "deploy", "trigger", "webhook", "storage"),
+COMMANDS: dict[str, tuple[Callable[..., int], ...]] = {
+    "Validate": (validate, demo, check, inspect, kernels, selftest),
+    "Understand": (explain, diff),
+    "Run unattended": (up, deploy, trigger, webhook, storage),
 }
 
 app = App(
@@ -26,9 +39,10 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for group, names in COMMANDS.items():
-    for name in names:
-        app.command(f"layerproof.cli.{name}:{name}", name=name, group=group)
+for place, (title, commands) in enumerate(COMMANDS.items()):
+    group = Group(title, sort_key=place)
+    for order, command in enumerate(commands):
+        app.command(command, group=group, sort_key=order)
 
 
 def run(arguments: Sequence[str] | None = None) -> int:

@@ -46,7 +46,7 @@ class Flags:
 @dataclass(kw_only=True)
 class DeviceFlags(Flags):
     device: Annotated[str | None, Parameter(help="auto, cpu, cuda or cuda:N.")] = None
-    linear_kernel: Annotated[str | None, Parameter(help="The NVFP4 linear kernel to check.")] = None
+    linear_kernel: Annotated[str | None, Parameter(help="The NVFP4 linear kernel: a built-in name, a kernels repo, a folder or a module.")] = None
 
 
 @dataclass(kw_only=True)
@@ -67,8 +67,8 @@ class CheckFlags(InspectFlags, DeviceFlags):
 @dataclass(kw_only=True)
 class KernelFlags(DeviceFlags):
     stages: Annotated[str | None, Parameter(help="The stages to run, separated by commas.")] = None
-    mla_kernel: Annotated[str | None, Parameter(help="The paged MLA decode kernel to check.")] = None
-    max_vram_gb: Annotated[str | None, Parameter(help="The cap on streaming and on the attention ladder.")] = None
+    mla_kernel: Annotated[str | None, Parameter(help="The MLA decode kernel, given in the same ways.")] = None
+    max_vram_gb: Annotated[str | None, Parameter(help="The GPU memory for streaming and the attention ladder.")] = None
 
 
 @dataclass(kw_only=True)

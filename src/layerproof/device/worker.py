@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from pebble import ProcessExpired, ProcessPool
+from tqdm import tqdm
 
 from layerproof import progress
 from layerproof.device.inventory import Device
@@ -64,6 +65,8 @@ class Worker:
 class _Process:
     def __init__(self, device: str) -> None:
         self._device = device
+        # Read as torch loads. Its threads would spin between calls, which on a shared CPU took eight times as long.
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         # Libraries print freely. Their output goes to a file, which is read only to explain a crash.
         self._output = tempfile.NamedTemporaryFile(prefix="layerproof-worker-", suffix=".log")  # noqa: SIM115
         updates, self._sender = SPAWN.Pipe(duplex=False)
@@ -116,6 +119,7 @@ def _start(output: str, updates: Connection) -> None:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     faulthandler.enable()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak with a warning
     _lifetime.enter_context(progress.listening(updates.send))
     threading.Thread(target=_die_with_parent, args=[output], daemon=True).start()
 
