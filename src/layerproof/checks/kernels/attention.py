@@ -160,9 +160,9 @@ class Climb:
 
 def _attend(kernel: AttentionKernel, *args: Any) -> torch.Tensor:
     """With fp32 meaning fp32, though a container's default or another kernel's module has switched TF32 on."""
-    switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends: Any = torch.backends  # their switches are made at run time
     with ExitStack() as restore:
-        for switch in switches:
+        for switch in (backends.cuda.matmul, backends.mkldnn.matmul):
             restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
             switch.fp32_precision = "ieee"
         return call(kernel.implementation.attend, *args)
