@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from layerproof import __version__
 from layerproof.checkpoint.model import CONFIG, Checkpoint
-from layerproof.checkpoint.names import Role, role_of
+from layerproof.checkpoint.names import FUSED_GROUPS, Role, role_of
 from layerproof.checkpoint.reader import reader_for
 from layerproof.checkpoint.selection import companions
 from layerproof.checkpoint.weights import Dialect, Weight
@@ -18,7 +18,7 @@ from layerproof.nvfp4.codec import Packed, encode, global_scale_for
 from layerproof.nvfp4.format import BLOCK, FULL_RANGE
 
 # A fused group shares one global scale. Each member, and the one that stands for its group.
-FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "kv_a_proj_with_mqa": "q_a_proj"}
+FUSED_WITH = {leaf: group[0] for group in FUSED_GROUPS for leaf in group}
 
 
 def write_nvfp4_copy(
