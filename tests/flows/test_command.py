@@ -93,7 +93,8 @@ def test_the_whole_flow_passes_on_a_gpu_with_the_real_kernels(prefect_server, tm
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("FlashMLA needs Hopper")
 
-    assert validate(CHECKPOINTS / "llama-modelopt", "--source", SOURCE, "--device", "cuda", "--out", tmp_path) == 0
+    flags = ["--source", SOURCE, "--device", "cuda", "--max-vram-gb", "16", "--out", tmp_path]  # room for other tests
+    assert validate(CHECKPOINTS / "llama-modelopt", *flags) == 0
 
     report = report_in(tmp_path)
     assert {stage["status"] for stage in report["stages"]} == {"passed"}
