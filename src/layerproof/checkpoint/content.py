@@ -20,8 +20,8 @@ from layerproof.report.record import ModelIdentity
 
 Advance = Callable[[int], None]
 
-# Part of the digest's definition. Small enough to stay in a core's cache between reading, hashing and writing.
-PIECE_BYTES = 2**20
+# Part of the digest's definition. Smaller pieces are bound by the GIL, and larger ones fall out of the CPU's cache.
+PIECE_BYTES = 4 * 2**20
 THREADS = min(16, 2 * (os.cpu_count() or 1))
 SKETCHED_TENSORS, SKETCHED_BYTES = 16, 64  # enough to tell apart two models of one shape
 

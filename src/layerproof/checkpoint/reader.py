@@ -1,7 +1,7 @@
 """Tensors from files to a device, by many threads and through bounded buffers. Serves originals and shards alike.
 
-What limits the rate is not the copying but the GIL, which every system call and every torch call hands over. So pieces
-are large, and a thread makes just two such calls for each: one read and one copy.
+The rate is soon limited by the GIL, which every system call and every torch call hands over. So a
+thread makes just two such calls for each piece: one read and one copy.
 """
 
 import functools
@@ -20,9 +20,11 @@ from layerproof.checkpoint.scalars import read_scalars
 from layerproof.checkpoint.tensors import DTYPES, WIDE_FLOATS, StoredTensor
 from layerproof.errors import TransientError
 
-PIECE_BYTES = 16 * 2**20  # what one thread reads and copies at a time, and so the size of its pinned buffer
+# What one thread reads and copies at a time, through a pinned buffer of this size. On an H100 host 16 MiB was a quarter
+# slower, and 32 MiB a third.
+PIECE_BYTES = 8 * 2**20
 THREADS = min(12, 2 * (os.cpu_count() or 1))  # on 16 cores, both 8 and 16 were slower
-SMALL_SHARE = 1 / 64  # of a piece: a read up to this size takes less time than handing it to a thread
+SMALL_SHARE = 1 / 32  # of a piece: a read up to this size takes less time than handing it to a thread
 ALIGNMENT = 256  # as a fresh allocation's: cuBLAS picks its kernel, and so its rounding, by the address
 
 

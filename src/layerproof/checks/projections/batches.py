@@ -14,7 +14,7 @@ from layerproof.nvfp4.swizzle import TILE_ROWS
 # These three bound the memory, whatever the size of a layer or a matrix.
 SLAB_ELEMENTS = 2**25  # decoded at once: 128 MiB in fp32
 BATCH_BYTES = 256 * 2**20
-BATCHES_AHEAD = 2
+BATCHES_AHEAD = 3
 
 
 class Slab(NamedTuple):
