@@ -1,6 +1,6 @@
 """The projections stage, through the real flow, against the plain loop and against the disk. One run, one GPU.
 
-    python -m benchmarks.projections [--layers 3] [--experts 128] [--scratch FOLDER]
+    python -m benchmarks.projections [--layers 2] [--experts 192] [--scratch FOLDER]
 
 The checkpoint has DeepSeek-V4-Pro's shapes. Start-up (a worker process, CUDA, compiling kernels) is paid on a small
 checkpoint before each timed flow, and stated apart.
@@ -11,6 +11,7 @@ import mmap
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,9 @@ from safetensors import safe_open
 
 from benchmarks.synthetic import V4_PRO, write_moe
 from layerproof import progress
+from layerproof.checkpoint.model import open_folder
 from layerproof.checks.direct import check
+from layerproof.checks.shard import shard
 from layerproof.home import area
 from layerproof.nvfp4.format import MAGNITUDES
 from layerproof.report.record import StageSummary
@@ -117,8 +120,8 @@ def tell(what: str, stage: StageSummary, start_up: float, baseline: float | None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=3)
-    parser.add_argument("--experts", type=int, default=128)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--experts", type=int, default=192)
     parser.add_argument("--scratch", type=Path)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.scratch) as name:
@@ -131,9 +134,11 @@ def main() -> None:
         size = sum(path.stat().st_size for path in files)
         print(f"{size / 1e9:.1f} GB on {torch.cuda.get_device_name() if DEVICE != 'cpu' else 'the CPU'}")
 
+        shard(open_folder(model), load_settings())
+        syncing = threading.Thread(target=os.sync)  # so that no timing competes with writing back
+        syncing.start()
         with connected(preload="layerproof.flows.validate"):
-            timed_flow(model, warm_up)  # writes the shards
-            os.sync()
+            syncing.join()
             plain_loop(warm_up.glob("*.safetensors"))
             plain = plain_loop(files)
             print(f"{'plain loop, warm':<30} {size / plain / 1e9:6.2f} GB/s")
@@ -149,7 +154,7 @@ def main() -> None:
 
             for folder in (model, area("shards")):
                 shutil.rmtree(folder)
-            shape = V4_PRO, options.layers, max(1, options.experts // 8)
+            shape = V4_PRO, options.layers, max(1, options.experts // 12)
             model = write_moe(scratch / "model", *shape)
             source = write_moe(scratch / "source", *shape, quantised=False)
             stage, start_up = timed_flow(model, warm_up, source=str(source))
