@@ -23,16 +23,7 @@ __all__ = [
 
 def check(model: str | PathLike[str], settings: Settings | None = None) -> Report:
     """What `layerproof check` does, without printing. A faulty checkpoint is a report, not an exception."""
-    from layerproof.checks import direct
-    from layerproof.checks.preflight import preflight
-    from layerproof.device.lease import release_devices
-    from layerproof.report.history import keep
+    from layerproof.checks.direct import check_and_keep
 
-    settings = settings or Settings()
-    preflight(settings)
-    try:
-        report = direct.check(fspath(model), settings)
-    finally:
-        release_devices()
-    keep(report, settings.out)
+    report, _ = check_and_keep(fspath(model), settings or Settings())
     return report

@@ -21,6 +21,11 @@ def test_a_pass_says_what_it_did_not_read(tmp_path):
     assert any("block scales" in gap["what"] for gap in report["not_checked"])
 
 
+def test_a_config_meant_for_a_cluster_asks_for_no_gpu_and_no_ray(tmp_path):
+    (tmp_path / "release.yaml").write_text("device: cuda:99\nflow: {ray_address: '127.0.0.1:1'}")
+    assert run(["inspect", str(CHECKPOINTS / "llama-ct"), "--config", str(tmp_path / "release.yaml")]) == 0
+
+
 def test_a_bad_scalar_in_a_hub_model_is_found_by_range_reads(fake_hub, tmp_path):
     specimen = Specimen(CHECKPOINTS / "qwen3-moe-modelopt", tmp_path / "model", End.LAST)
     culprit = scales.nan_global_scale.plant_in(specimen)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from layerproof.report.record import ModelIdentity
+
 COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")  # git names objects by SHA-1 or by SHA-256
 CHUNK_BYTES = 4 * 2**20
 
@@ -35,3 +37,8 @@ class Origin(BaseModel, frozen=True):
     asked_as: str = ""  # the branch, tag or commit that was pinned to it
     folder: Path | None = None  # where it lies, if it is used in place
     files: dict[str, HubFile] = {}  # what to download, if it is not
+
+    @property
+    def identity(self) -> ModelIdentity:
+        """With no fingerprint, which takes reading the weights."""
+        return ModelIdentity(id=self.id, revision=self.revision)

@@ -1,27 +1,36 @@
 """`fetch`, `structure` and `projections` on the original files, in this process and without Prefect."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from layerproof import progress
 from layerproof.checkpoint.content import identity
-from layerproof.checks.environment import describe_environment
 from layerproof.checks.fetch import Subject, fetch, resolve
 from layerproof.checks.projections import LayerJob, LayerResult, judge, measure_layer, plan_layers
-from layerproof.checks.stage import reason_for, run_stage, skipped
+from layerproof.checks.run import LEFT_TO_VALIDATE, Run
+from layerproof.checks.stage import reason_for
 from layerproof.checks.structure import check_structure
 from layerproof.device.inventory import devices
+from layerproof.device.lease import release_devices
 from layerproof.errors import TransientError
-from layerproof.report.assembly import assemble
-from layerproof.report.findings import NotChecked
-from layerproof.report.record import ModelIdentity, Outcome, Report
+from layerproof.report.history import keep
+from layerproof.report.record import Outcome, Report
 from layerproof.settings import Settings
 from layerproof.stages import Stage
 
 
+def check_and_keep(model: str, settings: Settings) -> tuple[Report, Path | None]:
+    """The report, and the folder of its files."""
+    try:
+        report = check(model, settings)
+    finally:
+        release_devices()
+    return report, keep(report, settings.out)
+
+
 def check(model: str, settings: Settings) -> Report:
-    started = time.monotonic()
-    environment = describe_environment(settings.device)
+    """Leaves the device's process warm for the next call."""
+    run = Run(settings, settings.device)
     request = resolve(model, settings)
     subject: Subject | None = None
 
@@ -30,26 +39,15 @@ def check(model: str, settings: Settings) -> Report:
         outcome, subject = fetch(request, settings)
         return outcome
 
-    results = [run_stage(Stage.FETCH, settings, bring)]
+    run.stage(Stage.FETCH, bring)
     if (here := subject) is None:
-        results += [skipped(stage, "the files could not be fetched") for stage in (Stage.STRUCTURE, Stage.PROJECTIONS)]
+        for stage in (Stage.STRUCTURE, Stage.PROJECTIONS):
+            run.skip(stage, "the files could not be fetched")
     else:
-        results.append(run_stage(Stage.STRUCTURE, settings, lambda: check_structure(here.checkpoint, settings)))
-        results.append(run_stage(Stage.PROJECTIONS, settings, lambda: check_projections(here, settings)))
-    report = assemble(
-        results,
-        model=identity(here.checkpoint)
-        if here
-        else ModelIdentity(id=request.model.id, revision=request.model.revision),
-        source=ModelIdentity(id=request.source.id, revision=request.source.revision) if request.source else None,
-        environment=environment,
-        settings=settings.model_dump(mode="json"),
-        seconds=time.monotonic() - started,
-    )
-    report.not_checked.append(
-        NotChecked(what="the kernel stages, generation and quality", why="run `layerproof validate`")
-    )
-    return report
+        run.stage(Stage.STRUCTURE, lambda: check_structure(here.checkpoint, settings))
+        run.stage(Stage.PROJECTIONS, lambda: check_projections(here, settings))
+    checked = identity(here.checkpoint) if here else request.model.identity
+    return run.report(checked, request.source.identity if request.source else None, gaps=[LEFT_TO_VALIDATE])
 
 
 def check_projections(subject: Subject, settings: Settings) -> Outcome:

@@ -1,4 +1,4 @@
-"""Mistakes in the settings that would otherwise show only after hours of work."""
+"""Mistakes in a flow's settings that would otherwise show only after hours of work."""
 
 import socket
 from importlib.util import find_spec

@@ -1,7 +1,6 @@
 """`layerproof kernels`: the four kernel stages, with no checkpoint and no Prefect."""
 
 import functools
-import time
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -29,33 +28,20 @@ def kernels(
     if case or fresh:
         settings = settings.model_copy(update={"kernels": settings.kernels.model_copy(update={"reuse": False})})
 
-    from layerproof.checks.environment import describe_environment
     from layerproof.checks.kernels.stage import check_kernel_stage, stages_with
-    from layerproof.checks.stage import run_stage, skipped
+    from layerproof.checks.run import Run
     from layerproof.cli.output import progress_bars, show
-    from layerproof.report.assembly import assemble
-    from layerproof.report.files import require_writable
     from layerproof.report.history import keep
     from layerproof.report.record import ModelIdentity
 
-    require_writable(settings.out)
-    started = time.monotonic()
-    environment = describe_environment(settings.device)
+    run = Run(settings, settings.device)
     if case:
         stages = stages_with(case, settings)
     with progress_bars():
-        results = [
-            run_stage(stage, settings, functools.partial(check_kernel_stage, stage, settings, only=case or ()))
-            if stage in stages
-            else skipped(stage, f"not asked for (add {stage} to --stages)")
-            for stage in KERNEL_STAGES
-        ]
-    report = assemble(
-        results,
-        model=ModelIdentity(),
-        source=None,
-        environment=environment,
-        settings=settings.model_dump(mode="json"),
-        seconds=time.monotonic() - started,
-    )
+        for stage in KERNEL_STAGES:
+            if stage in stages:
+                run.stage(stage, functools.partial(check_kernel_stage, stage, settings, only=case or ()))
+            else:
+                run.skip(stage, f"not asked for (add {stage} to --stages)")
+    report = run.report(ModelIdentity())
     return show(report, keep(report, settings.out))
