@@ -10,15 +10,16 @@ from layerproof.report.charts.svg import WIDTH, serialised
 from layerproof.report.details import LayerDrift
 from layerproof.report.document import Picture
 from layerproof.report.ranking import MAPPED_KINDS
+from layerproof.report.rules.scales import FUSED_SCALE_MISMATCH
 from layerproof.report.sections.projections import heat_maps
 from tests.support.reports import finding, report_of, row, stage
 
 EXPERT = "mlp.experts.up_proj"
 
 
-def maps(rows, findings=()):
+def maps(rows, findings=(), *earlier):
     """For each heat map, by the first word of its title, the fill of each cell by its tooltip."""
-    section = heat_maps(report_of(stage("projections", projections=rows, findings=findings)))
+    section = heat_maps(report_of(*earlier, stage("projections", projections=rows, findings=findings)))
     pictures = [block.svg for block in section.blocks if isinstance(block, Picture)]
     for picture in pictures:
         assert_within_its_frame(picture)
@@ -75,6 +76,13 @@ def test_a_fault_is_marked_by_its_severity_on_the_maps_of_what_is_to_blame():
     drawn = maps(rows, findings)
     assert list(drawn["SQNR"].values()) == [error, warning, sound, sound]
     assert list(drawn["Share"].values()) == [sound, sound, error, sound]
+
+
+def test_a_fault_of_the_structure_is_marked_also_where_its_finding_only_counts_it():
+    rows = [row(layer, sqnr_db=20.0) for layer in range(30)]
+    found = FUSED_SCALE_MISMATCH.at("They differ.", [each.name for each in rows[:-1]])
+    drawn = maps(rows, (), stage("structure", findings=[found]))
+    assert list(drawn["SQNR"].values()) == [STATES["error"].fill] * 29 + [RAMP[1].fill]
 
 
 def test_a_bf16_model_with_no_source_still_has_a_map():

@@ -1,11 +1,13 @@
 """From the stages' results to the report and its verdict."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from pydantic import JsonValue
 
-from layerproof.report.findings import Severity
+from layerproof.report.details import ProjectionRow
+from layerproof.report.findings import Finding, Severity
 from layerproof.report.ranking import representatives
 from layerproof.report.record import Environment, ModelIdentity, Report, StageResult, Verdict
 from layerproof.stages import Stage
@@ -30,7 +32,7 @@ def assemble(
     ordered = sorted(results, key=lambda result: list(Stage).index(result.summary.name))
     outcomes = [result.outcome for result in ordered]
     findings = [finding for outcome in outcomes for finding in outcome.findings]
-    projections = [row for outcome in outcomes for row in outcome.projections]
+    projections = _with_structure_faults((row for outcome in outcomes for row in outcome.projections), findings)
     kernels = {use: kernel for outcome in outcomes for use, kernel in outcome.kernels.items()}
     gaps = (
         gap.model_copy(update={"stage": result.summary.name})
@@ -54,3 +56,16 @@ def assemble(
         texts=[text for outcome in outcomes for text in outcome.texts],
         drift=[layer for outcome in outcomes for layer in outcome.drift],
     )
+
+
+def _with_structure_faults(rows: Iterable[ProjectionRow], findings: Iterable[Finding]) -> list[ProjectionRow]:
+    """A row comes with the faults of its own stage only, and would look sound with a bad scalar scale."""
+    broken: dict[str, dict[str, None]] = defaultdict(dict)
+    for finding in findings:
+        if finding.stage == Stage.STRUCTURE and finding.severity != "info":
+            for name in (*finding.tensors, *finding.other_tensors):
+                broken[name][finding.rule] = None
+    return [
+        row.model_copy(update={"faults": [*broken[row.name], *row.faults]}) if row.name in broken else row
+        for row in rows
+    ]

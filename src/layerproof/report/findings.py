@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from pydantic import Field
+
 from layerproof.report.fields import Number, Record, Text
 from layerproof.stages import Stage
 
@@ -24,6 +26,7 @@ class Finding(Record, frozen=True):
     count: int = 1
     tensors: list[Text] = []
     """The worst few of `count`, worst first."""
+    other_tensors: list[str] = Field(default=[], exclude=True, repr=False)  # the rest, for the maps and the CSV
     measured: Number | None = None
     limit: Number | None = None
 
@@ -76,6 +79,7 @@ class Rule:
             hint=hint or self.hint,
             count=count or len(tensors) or 1,
             tensors=list(tensors[:NAMED_TENSORS]),
+            other_tensors=list(tensors[NAMED_TENSORS:]),
             measured=measured,
             limit=limit,
         )
