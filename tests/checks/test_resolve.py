@@ -49,6 +49,14 @@ def test_branches_tags_and_short_commits_are_pinned(fake_hub):
     assert (request.model.revision, request.source.revision) == (old, new)
 
 
+def test_a_listing_that_never_comes_is_given_up(fake_hub, monkeypatch):
+    monkeypatch.setattr(hub, "LISTING_SECONDS", 0.1)
+    fake_hub.push(REPO, tiny_files())
+    fake_hub.fail("/tree/", silent=True)
+    with pytest.raises(TransientError, match="did not finish listing"):
+        resolve(REPO, Settings())
+
+
 def test_only_weights_configs_and_tokenizer_are_listed_however_many_pages(fake_hub):
     wanted = tiny_files() | dict.fromkeys(["tokenizer.json", "recipe.yaml", "hf_quant_config.json"], b"{}")
     others = ["README.md", "pytorch_model.bin", "tokenizer.pkl", "consolidated.safetensors", "original/a.safetensors"]

@@ -39,6 +39,7 @@ class Fault:
     where: str
     times: float = 1
     status: int | None = None  # answer with this instead
+    silent: bool = False  # give no answer at all until `release`
     headers: dict = field(default_factory=dict)
     body: bytes | None = None  # serve these bytes as the file, or as the API's answer
     cut_after: int | None = None  # drop the connection after this many bytes
@@ -121,6 +122,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.hub, self.address = self.server.hub, urlsplit(self.path)
         self.query = dict(parse_qsl(self.address.query))
         self.fault = self._next_fault()
+        if self.fault.silent:
+            return self.hub.release.wait()
         if self.fault.status:
             return self._send(self.fault.status, b"{}", self.fault.headers)
         offered = self.headers.get("Authorization")

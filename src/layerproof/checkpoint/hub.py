@@ -1,7 +1,7 @@
 """Talking to the hub: listing a revision and reading ranges of its files, with retries and plain errors."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from time import sleep
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from huggingface_hub import HfApi, constants, errors, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx, parse_ratelimit_headers
+from pebble import concurrent
 
 from layerproof.checkpoint.origin import COMMIT, HubFile, Origin
 from layerproof.errors import CannotRunError, TransientError, UsageError
@@ -19,6 +20,7 @@ Result = TypeVar("Result")
 
 PAUSES = (0.5, 1.0, 2.0)  # seconds between tries: short, since the flow retries a whole stage after longer ones
 MAX_PAUSE = 300.0  # the hub counts its rate limits over five minutes
+LISTING_SECONDS = MAX_PAUSE + 60  # the hub's client waits out a rate limit within a listing
 WINDOW_BYTES = 4 * 2**30  # the hub's CDN serves no more than 50 GB in one response
 
 
@@ -37,7 +39,7 @@ def list_revision(repo: str, revision: str | None) -> Origin:
             info = api.model_info(repo, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
             if not COMMIT.fullmatch(commit := info.sha or ""):
                 raise UsageError(f"{repo} has no commit yet.")
-            entries = api.list_repo_tree(repo, revision=commit, recursive=True)
+            entries = _whole(api.list_repo_tree(repo, revision=commit, recursive=True), repo)
             files = {e.path: _described(e) for e in entries if isinstance(e, RepoFile) and _stays_inside(e.path)}
         asked_as = revision or constants.DEFAULT_REVISION
         return Origin(id=repo, revision=commit, asked_as=asked_as, files=files), bool(info.gated)
@@ -54,7 +56,8 @@ def list_models(owner: str) -> dict[str, str]:
 
     def ask() -> dict[str, str]:
         with _plain_errors(owner, None):
-            return {model.id: model.sha or "" for model in HfApi().list_models(author=owner, expand=["sha"])}
+            models = _whole(HfApi().list_models(author=owner, expand=["sha"]), owner)
+            return {model.id: model.sha or "" for model in models}
 
     return _patiently(ask)
 
@@ -103,6 +106,17 @@ def _window(origin: Origin, name: str, start: int, stop: int) -> Iterator[bytes]
                     break
     if at < stop:
         raise HubBusyError(f"The hub broke off {name} of {origin.id} at byte {at:,}. Run the same command again.")
+
+
+def _whole(listing: Iterable[Result], name: str) -> list[Result]:
+    """The hub's client lists with no timeout, so a silent hub would hold a worker's slot for ever."""
+    try:
+        entries: list[Result] = concurrent.thread(lambda: list(listing))().result(LISTING_SECONDS)
+    except TimeoutError:
+        raise TransientError(
+            f"The hub did not finish listing {name} within {LISTING_SECONDS:g} s. Run the same command again."
+        ) from None
+    return entries
 
 
 def _described(entry: RepoFile) -> HubFile:
