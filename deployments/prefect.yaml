@@ -25,6 +25,8 @@ deployments:
       job_variables: *job_variables
     # An event with a bad payload then makes a run that says what is wrong, where the server would make none.
     enforce_parameter_schema: false
+    parameters:
+      model: "" # so that a run which is given none ends as Misuse, and does not crash inside Prefect
     triggers:
       - name: "layerproof: validate a checkpoint that is ready"
         type: event

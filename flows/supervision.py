@@ -117,3 +117,4 @@ def _logging_to_prefect() -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+        handler.flush()  # whoever waits for the run reads its findings from the log as soon as it has ended

@@ -1,14 +1,17 @@
 """What `trigger`, `deploy` and `up` do with mistakes, and what `trigger` makes of each way that a run can end."""
 
+import os
 import socket
+import subprocess
+import sys
 
 import pytest
 from prefect.client.schemas.objects import State
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from layerproof.cli.app import run
-from layerproof.service.verdicts import exit_code
-from tests.support.checkpoints import CHECKPOINTS
+from layerproof.service.verdicts import errors_of, exit_code
+from tests.support.checkpoints import CHECKPOINTS, copy_of
 from tests.support.site import free_port
 
 MODEL = str(CHECKPOINTS / "llama-ct")
@@ -31,6 +34,16 @@ def test_no_server(refused, command):
     assert "PREFECT_API_URL is not set" in refused(*command)
     url = f"http://127.0.0.1:{free_port()}/api"
     assert f"No answer from the Prefect server at {url}" in refused(*command, url=url, code=3)
+
+
+def test_validate_goes_to_the_server_that_a_project_file_names(tmp_path):
+    url = f"http://127.0.0.1:{free_port()}/api"
+    (tmp_path / "prefect.toml").write_text(f'api.url = "{url}"')
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    environment["PREFECT_HOME"] = str(tmp_path / "prefect-home")
+    command = [sys.executable, "-m", "layerproof", "validate", MODEL, "--stages", "structure"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, url in done.stderr) == (3, True)
 
 
 @pytest.mark.parametrize(
@@ -89,3 +102,14 @@ def test_up_on_a_port_that_is_taken(refused):
 )
 def test_only_a_verdict_is_a_pass_or_a_fail(kind, name, message, code):
     assert exit_code(State(type=kind, name=name, message=message)) == code
+
+
+def test_whoever_waits_for_a_run_learns_the_cause_of_its_failure(prefect_server, tmp_path):
+    from layerproof.flows.validate import validate_checkpoint
+    from layerproof.settings import Settings
+
+    folder = copy_of("llama-ct", tmp_path)
+    os.truncate(folder / "model.safetensors", (folder / "model.safetensors").stat().st_size - 1)
+    state = validate_checkpoint(str(folder), Settings(stages="structure"), return_state=True)
+    (error,) = errors_of(state.state_details.flow_run_id)
+    assert error.startswith("truncated-file: model.safetensors")

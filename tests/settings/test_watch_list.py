@@ -53,7 +53,7 @@ def test_paths_are_relative_to_the_list(load, tmp_path):
     watch_list = load("""
         folders:
           - {folder: drop, source: bf16, profile: mine.yaml, settings: {out: reports}}
-          - {folder: drop, source: ./masters/*}
+          - {folder: drop, source: ./masters/*, settings: {quality: {text: chat.txt}}}
         nightly:
           - {model: ../release, source: acme/base}
     """)
@@ -61,6 +61,7 @@ def test_paths_are_relative_to_the_list(load, tmp_path):
     assert (beside.folder, beside.run_settings().source) == (tmp_path / "drop", str(tmp_path / "bf16"))
     assert (beside.run_settings().keep_going, beside.run_settings().out) == (True, tmp_path / "reports")
     assert starred.run_settings("step-7").source == str(tmp_path / "masters/step-7")
+    assert starred.run_settings().quality.text == tmp_path / "chat.txt"
     assert (watch_list.nightly[0].model, watch_list.nightly[0].source) == (
         str(tmp_path.parent / "release"),
         "acme/base",

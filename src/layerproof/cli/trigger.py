@@ -26,7 +26,7 @@ def trigger(
     from layerproof.checkpoint.location import locate
     from layerproof.checks.fetch import resolve
     from layerproof.service.remote import connect, run_url
-    from layerproof.service.verdicts import exit_code, final_state
+    from layerproof.service.verdicts import errors_of, exit_code, final_state
     from layerproof.tasks.launch import start_validation
     from layerproof.watch.snapshot import take_snapshot
 
@@ -45,6 +45,8 @@ def trigger(
     if not wait and timeout is None:
         return 0
     state = final_state(run.id, timeout)
+    for error in errors_of(run.id):
+        print(f"error  {visible(error)}")
     print(visible(state.message or f"It ended as {state.name}, with no verdict."))
     return exit_code(state)
 

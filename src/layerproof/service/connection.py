@@ -18,6 +18,8 @@ from layerproof.service.server import LOOPBACK, server_environment
 log = logging.getLogger(__name__)
 
 RECORDING_SECONDS = 60  # task runs are recorded about a second after they end; this is for a database that is busy
+# The files in the working folder that Prefect takes settings from, each with the sign that it may name a server.
+PROJECT_FILES = {".env": b"PREFECT_API_URL", "prefect.toml": b"url", "pyproject.toml": b"tool.prefect"}
 
 
 @contextmanager
@@ -70,15 +72,23 @@ def await_task_runs(flow_run: UUID, last: str) -> None:
 
 
 def _has_own_server() -> bool:
-    """Importing Prefect would hold an embedded server back for seconds, so it is asked only if it has profiles."""
+    """Importing Prefect would hold an embedded server back for seconds, so it is asked only if it has settings."""
     if os.environ.get("PREFECT_API_URL"):
         return True
     home = Path(os.environ.get("PREFECT_HOME", "~/.prefect"))
-    if not Path(os.environ.get("PREFECT_PROFILES_PATH", home / "profiles.toml")).expanduser().is_file():
+    profiles = Path(os.environ.get("PREFECT_PROFILES_PATH", home / "profiles.toml")).expanduser()
+    if not profiles.is_file() and not any(_holds(Path(name), sign) for name, sign in PROJECT_FILES.items()):
         return False
     from prefect.settings import get_current_settings
 
     return bool(get_current_settings().api.url)
+
+
+def _holds(file: Path, sign: bytes) -> bool:
+    try:
+        return file.is_file() and sign in file.read_bytes()
+    except OSError:
+        return False
 
 
 def _require_answer() -> None:

@@ -1,13 +1,16 @@
 """Waiting for a deployed run, and reading its verdict off its state."""
 
+import logging
 import time
 from typing import Any
 from uuid import UUID
 
+from prefect.client.schemas.filters import LogFilter
 from prefect.client.schemas.objects import State
 from prefect.exceptions import ObjectNotFound
 
 from layerproof.errors import CannotRunError, TransientError
+from layerproof.report.catalogue import catalogue
 from layerproof.report.record import EXIT_CODES, EXIT_MISUSE
 from layerproof.service.remote import connect
 
@@ -41,6 +44,17 @@ def exit_code(state: State[Any]) -> int:
     if state.is_failed() and verdict == "FAIL":
         return EXIT_CODES["fail"]
     return EXIT_MISUSE if state.name == "Misuse" else EXIT_CODES["incomplete"]
+
+
+def errors_of(run: UUID) -> list[str]:
+    """Its error findings as `rule: message`, from its log: the report's files are on the worker."""
+    wanted = LogFilter.model_validate({"flow_run_id": {"any_": [run]}, "level": {"ge_": logging.ERROR}})
+    try:
+        with connect() as client:
+            logs = client.read_logs(wanted)
+    except CannotRunError:  # the verdict is known, and its exit code must not be lost
+        return []
+    return [log.message for log in logs if log.message.partition(": ")[0] in catalogue()]
 
 
 def _state_of(run: UUID) -> State[Any] | None:

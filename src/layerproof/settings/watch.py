@@ -61,6 +61,8 @@ class Entry(Section):
         source, settings = self.source and _anchored(self.source, base), dict(self.settings)
         if isinstance(out := settings.get("out"), str):
             settings["out"] = str(base / Path(out).expanduser())
+        if isinstance(quality := settings.get("quality"), dict) and isinstance(text := quality.get("text"), str):
+            settings["quality"] = quality | {"text": str(base / Path(text).expanduser())}
         return self.model_copy(update={"profile": profile, "source": source, "settings": settings})
 
 
