@@ -58,6 +58,34 @@ def test_the_digest_follows_imports_and_variables(tmp_path, monkeypatch):
     assert len({*digests, digest_of(kernel)}) == 3
 
 
+@pytest.mark.parametrize("edited", ["gemm.cu", "tiles.cuh", "by_name.py"])
+def test_the_digest_follows_the_files_that_a_kernel_names(edited, tmp_path):
+    kernel = Path(write_file(tmp_path, "SOURCES, PLUGIN, OTHERS = ['gemm.cu'], 'by_name', ('a.\\0', 'a.b' * 999)"))
+    for name, text in {"gemm.cu": '#include "tiles.cuh"', "tiles.cuh": "", "by_name.py": ""}.items():
+        (tmp_path / name).write_text(text)
+    before = digest_of(kernel)
+    with (tmp_path / edited).open("a") as file:
+        file.write("\n")
+    assert digest_of(kernel) != before
+
+
+def test_a_package_gets_its_own_parts_and_not_an_installed_copys(tmp_path, monkeypatch):
+    for place in ("installed", "edited"):
+        package = tmp_path / place / "twice_over"
+        package.mkdir(parents=True)
+        write_file(package, "from twice_over.interface import ANSWER", "__init__")
+        write_file(package, f"ANSWER = '{place}'", "interface")
+    monkeypatch.syspath_prepend(tmp_path / "installed")
+    assert load_code("twice_over").module.ANSWER == "installed"
+    assert load_code(str(package)).module.ANSWER == "edited"
+
+
+def test_a_kernel_cannot_change_torchs_defaults(tmp_path):
+    source = "import torch\ntorch.set_default_dtype(torch.bfloat16)\ntorch.set_default_device('meta')\n"
+    load_mla_kernel(write_file(tmp_path, RIGHT_MLA + source), CPU)
+    assert (torch.ones(1).dtype, torch.ones(1).device) == (torch.float32, CPU)
+
+
 @pytest.mark.parametrize(
     ("ref", "reason"),
     [
@@ -106,6 +134,15 @@ class TestAutoOnHopper:
     def test_takes_the_first_flash_mla_that_loads(self, tmp_path, monkeypatch):
         monkeypatch.setattr(mla, "FLASH_MLA_REFS", ("absent_flash_mla", write_file(tmp_path, RIGHT_MLA, "second")))
         assert load_mla_kernel("auto", torch.device("cuda")).identity.name == "second"
+
+    def test_runs_nothing_from_the_current_folder(self, tmp_path, monkeypatch):
+        (tmp_path / "planted_mla").mkdir()
+        write_file(tmp_path / "planted_mla", RIGHT_MLA, "__init__")
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
+        monkeypatch.setattr(mla, "FLASH_MLA_REFS", ("planted_mla",))
+        with pytest.raises(CannotRunError, match="no planted_mla module"):
+            load_mla_kernel("auto", torch.device("cuda"))
 
     def test_never_swaps_in_the_portable_kernel(self, monkeypatch):
         monkeypatch.setattr(mla, "FLASH_MLA_REFS", ("absent_flash_mla", "someone/absent@1"))

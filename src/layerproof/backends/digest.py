@@ -4,15 +4,19 @@ import ast
 import contextlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from blake3 import blake3
 
+NATIVE_SOURCES = {".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
+_INCLUDE = re.compile(r'#\s*include\s*"([^"]+)"')
+
 
 def digest_of(root: Path) -> str:
-    """Covers the file or folder, the uninstalled code that it imports, and the environment variables it names."""
+    """Covers the file or folder, the uninstalled code that it imports, and the files and variables that it names."""
     digest = blake3()
     roots = [root]
     for current in roots:  # grows as imports are found
@@ -21,8 +25,19 @@ def digest_of(root: Path) -> str:
             digest.update_mmap(file)
             imports, strings = _mentions(file)
             digest.update(repr([(name, os.environ[name]) for name in sorted(strings & os.environ.keys())]).encode())
-            roots += [found for name in sorted(imports) if (found := _uninstalled(name)) and found not in roots]
+            imported = map(_uninstalled, sorted({name.partition(".")[0] for name in imports}))
+            for found in (*imported, *_named_files(strings, file.parent)):
+                if found and not any(map(found.is_relative_to, roots)):
+                    roots.append(found)
     return f"blake3:{digest.hexdigest()[:16]}"
+
+
+def imports_itself(package: Path) -> bool:
+    """Whether its code reaches one of its own modules through the package's name."""
+    if not package.is_dir():
+        return False
+    own = {f"{package.name}.{entry.name.partition('.')[0]}" for entry in package.iterdir()}
+    return any(".".join(name.split(".")[:2]) in own for file in _files(package) for name in _mentions(file)[0])
 
 
 def root_of(name: str) -> Path | None:
@@ -50,7 +65,9 @@ def _files(root: Path) -> Iterator[Path]:
 
 
 def _mentions(file: Path) -> tuple[set[str], set[str]]:
-    """The top-level modules that a Python file imports, even inside a function, and its string constants."""
+    """What a Python file imports, even inside a function, and its string constants; or what a C file includes."""
+    if file.suffix in NATIVE_SOURCES:
+        return set(), set(_INCLUDE.findall(file.read_text(errors="replace")))
     imports: set[str] = set()
     strings: set[str] = set()
     with contextlib.suppress(SyntaxError, ValueError):
@@ -58,11 +75,20 @@ def _mentions(file: Path) -> tuple[set[str], set[str]]:
             match node:
                 case ast.Import(names=names):
                     imports.update(alias.name for alias in names)
-                case ast.ImportFrom(module=str(module), level=0):
-                    imports.add(module)
+                case ast.ImportFrom(module=str(module), names=names, level=0):
+                    imports.update(f"{module}.{alias.name}" for alias in names)
                 case ast.Constant(value=str(text)) if len(text) > 1:  # the shell sets "_" anew for each command
                     strings.add(text)
-    return {name.partition(".")[0] for name in imports}, strings
+    return imports, strings
+
+
+def _named_files(strings: set[str], folder: Path) -> Iterator[Path]:
+    """Such as a source that is compiled on first use, a library for ctypes, or a module for `import_module`."""
+    for text in sorted(strings):
+        for path in (folder / text, folder / f"{text}.py"):
+            # Unlike Path.is_file, this takes any text. A name with no suffix is a word, or a file such as /proc's.
+            if path.suffix and os.path.isfile(path):  # noqa: PTH113
+                yield path.resolve()
 
 
 def _uninstalled(name: str) -> Path | None:

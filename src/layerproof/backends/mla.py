@@ -39,8 +39,8 @@ class MlaKernel:
     repeatable: bool | None  # None if it does not say
     code: Any
 
-    def prepare(self, batch: Batch) -> Callable[[], Any]:
-        """Makes the metadata, as an engine does once a step, and returns the call that each layer would make."""
+    def prepare(self, batch: Batch) -> Callable[[torch.Tensor, torch.Tensor], Any]:
+        """Makes the metadata, as an engine does once a step, and returns what each layer calls with its q and cache."""
         _, queries, heads, _ = batch.q.shape
         metadata, splits = self.code.get_mla_metadata(batch.lengths, queries * heads, 1)
         decode = self.code.flash_mla_with_kvcache
@@ -48,9 +48,8 @@ class MlaKernel:
         with contextlib.suppress(ValueError):  # a C function has no signature
             if "use_legacy" in inspect.signature(decode).parameters:  # where newer builds keep dense decode
                 options["use_legacy"] = True
-        return functools.partial(
-            decode, batch.q, batch.cache, batch.block_table, batch.lengths, VALUE_DIM, metadata, splits, **options
-        )
+        step = batch.block_table, batch.lengths, VALUE_DIM, metadata, splits
+        return lambda q, cache: decode(q, cache, *step, **options)
 
 
 @functools.cache
@@ -77,7 +76,7 @@ def _flash_mla() -> Code:
     failures = []
     for ref in FLASH_MLA_REFS:
         try:
-            return load_code(ref)
+            return load_code(ref, here=False)  # nobody named it, and the current folder may be a checkpoint
         except CannotRunError:
             failures.append(f"no {ref} module is installed")
         except Exception as error:

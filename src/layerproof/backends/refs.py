@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from layerproof import __version__
-from layerproof.backends.digest import digest_of, root_of
+from layerproof.backends.digest import digest_of, imports_itself, root_of
 from layerproof.cache import code_version
 from layerproof.errors import CannotRunError, suggest
 from layerproof.report.details import KernelIdentity
@@ -39,7 +39,11 @@ class Code:
 
 @contextmanager
 def loading(kind: str, ref: str) -> Iterator[None]:
-    """Whatever stops a kernel from loading becomes one sentence that names it."""
+    """Whatever stops a kernel from loading becomes one sentence that names it.
+
+    A module may set torch's default dtype or device as it is imported. That would reach every later reference.
+    """
+    dtype = torch.get_default_dtype()
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -47,6 +51,10 @@ def loading(kind: str, ref: str) -> Iterator[None]:
         cause = " ".join(cause.split())
         stop = "" if cause.endswith((".", "?")) else "."
         raise CannotRunError(f"The {kind} kernel '{ref}' cannot be loaded: {cause}{stop}") from error
+    finally:
+        torch.set_default_dtype(dtype)
+        if torch.get_default_device().type != "cpu":
+            torch.set_default_device(None)
 
 
 def built_in(name: str, library: str | None = None) -> KernelIdentity:
@@ -56,10 +64,10 @@ def built_in(name: str, library: str | None = None) -> KernelIdentity:
     return KernelIdentity(name=name, origin="built in", version=version)
 
 
-def load_code(ref: str, built_ins: Collection[str] = ()) -> Code:
-    """`built_ins` are the names to suggest if `ref` looks like a misspelling."""
+def load_code(ref: str, built_ins: Collection[str] = (), *, here: bool = True) -> Code:
+    """`built_ins` are the names to suggest for a misspelling. `here` is whether to look in the current folder."""
     path = Path(ref)
-    if path.exists():
+    if (here or path.is_absolute()) and path.exists():
         path = path.resolve()
         is_kernels_folder = (path / "metadata.json").is_file() or any(path.glob("build/*/metadata.json"))
         module = _through_kernels("get_local_kernel", path).module if is_kernels_folder else _from_path(path)
@@ -68,7 +76,7 @@ def load_code(ref: str, built_ins: Collection[str] = ()) -> Code:
         raise CannotRunError("there is no such file or folder")
     if match := HUB_REPO.fullmatch(ref):
         return _from_hub(match["repo"], match["version"], match["revision"])
-    if (match := MODULE.fullmatch(ref)) and (root := _find(match["package"])):
+    if (match := MODULE.fullmatch(ref)) and (root := (_find if here else root_of)(match["package"])):
         identity = KernelIdentity(name=ref, origin=f"module at {root}", version=digest_of(root))
         return Code(importlib.import_module(ref), identity)
     raise CannotRunError(f"it is no built-in name, repo, folder or importable module. {suggest(ref, built_ins)}")
@@ -109,7 +117,8 @@ def _through_kernels(loader: str, source: str | Path, **options: Any) -> Any:
 
 def _from_path(path: Path) -> ModuleType:
     entry = path / "__init__.py" if path.is_dir() else path
-    name = f"layerproof_kernel_{path.stem.replace('.', '_')}"
+    # Under any other name, a package that imports its own parts would get those of an installed copy.
+    name = path.name if imports_itself(path) else f"layerproof_kernel_{path.stem.replace('.', '_')}"
     spec = importlib.util.spec_from_file_location(name, entry)
     if spec is None or spec.loader is None or not entry.is_file():
         raise CannotRunError("it is neither a Python file nor a folder with an __init__.py or a metadata.json")

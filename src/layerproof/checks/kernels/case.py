@@ -123,6 +123,17 @@ def mismatch(detail: str) -> Result:
     return Result(rule=KERNEL_MISMATCH.name, detail=detail)
 
 
+def guard(**inputs: torch.Tensor) -> Callable[[], Result]:
+    """Returns a test that the kernel has not written to these since. An engine goes on to use them."""
+    before = {name: tensor.view(torch.uint8).clone() for name, tensor in inputs.items()}
+
+    def test() -> Result:
+        written = [name for name, tensor in inputs.items() if not torch.equal(tensor.view(torch.uint8), before[name])]
+        return mismatch(f"the kernel wrote to its input {' and '.join(written)}") if written else Result()
+
+    return test
+
+
 def worst(*results: Result) -> Result:
     return max(results, key=lambda result: (result.failed, result.warning, result.badness))
 

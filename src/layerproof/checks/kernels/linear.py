@@ -2,14 +2,14 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from layerproof.backends.linear import LinearKernel, load_linear_kernel
 from layerproof.checks.kernels.allowance import misshapen
-from layerproof.checks.kernels.case import Exam, Result, call, graded, mismatch, repeated
+from layerproof.checks.kernels.case import Case, Exam, Result, call, graded, guard, mismatch, repeated, worst
 from layerproof.checks.kernels.linear_reference import Expectation, expect, make_inputs
 from layerproof.checks.kernels.measure import seconds_per_call, soil_free_memory
 from layerproof.nvfp4.codec import Packed
@@ -18,6 +18,7 @@ from layerproof.settings.kernels import KernelSettings
 from layerproof.stages import Stage
 
 ROWS = (1, 4, 31, 33, 129)  # either side of where kernels change their tiles, or their method
+PREFILL_ROWS = 1025  # past the largest tile, where some kernels decode the weight whole
 # (N, K). Few, because some kernels compile for each.
 ALIGNED, PADDED, TINY = (256, 512), (200, 1040), (3, 16)
 EXPERT = (3072, 7168)  # of DeepSeek-V4-Pro
@@ -29,6 +30,8 @@ SUBNORMAL_SCALES = (0x01, 0x07)
 LARGEST_SCALES = (0x7E, 0x7E)
 ALL_SCALES = (0x00, 0x7E)
 
+GLOBAL_SCALE, INPUT_SCALE = 2.7e-4, 1.3e-3  # from a published checkpoint
+
 
 @dataclass(frozen=True)
 class Matmul:
@@ -37,8 +40,8 @@ class Matmul:
     shape: tuple[int, int]
     scale_bytes: tuple[int, int] = USUAL_SCALES
     one_scale_a_row: bool = False  # so that no larger neighbour hides a misread one
-    global_scale: float = 2.7e-4  # these two are from a published checkpoint
-    input_scale: float = 1.3e-3
+    global_scale: float = GLOBAL_SCALE
+    input_scale: float = INPUT_SCALE
     reach: float = 1.0
     calls: int = 1
     timed: bool = False
@@ -65,13 +68,47 @@ class Matmul:
         return result
 
     def _weight(self, device: torch.device) -> Packed:
-        (n, k), (low, high) = self.shape, self.scale_bytes
-        options: dict[str, Any] = {"generator": torch.Generator(device).manual_seed(n), "device": device}
-        codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, **options)
-        scales = torch.randint(low, high + 1, (n, k // BLOCK), dtype=torch.uint8, **options)
+        (n, _), (low, high) = self.shape, self.scale_bytes
+        codes, scales = _random_weight(self.shape, self.scale_bytes, n, device)
         if self.one_scale_a_row:
-            scales[:] = (low + torch.arange(n, device=device) % (high + 1 - low)).unsqueeze(1)
-        return Packed(codes, _followed_by_nan(scales.view(torch.float8_e4m3fn)), self.global_scale, self.input_scale)
+            scales.view(torch.uint8)[:] = (low + torch.arange(n, device=device) % (high + 1 - low)).unsqueeze(1)
+        return Packed(codes, _followed_by_nan(scales), self.global_scale, self.input_scale)
+
+
+@dataclass(frozen=True)
+class Layers:
+    """As a model uses a kernel: weights of one shape are prepared once, then take turns on new inputs."""
+
+    name: str
+    shape: tuple[int, int]
+
+    def run(self, kernel: LinearKernel, device: torch.device) -> Result:
+        if reason := call(kernel.refusal, self.shape):
+            return Result(skipped=reason)
+        weights = [
+            Packed(*_random_weight(self.shape, USUAL_SCALES, seed, device), size * GLOBAL_SCALE, size * INPUT_SCALE)
+            for seed, size in enumerate((1, 2))
+        ]
+        guards = [guard(codes=weight.codes, scales=weight.scales) for weight in weights]
+        originals = [replace(weight, codes=weight.codes.clone(), scales=weight.scales.clone()) for weight in weights]
+        layers, results = [call(kernel.prepare, weight) for weight in weights], []
+        for seed, rows in enumerate((*ROWS, *reversed(ROWS))):
+            for layer, weight in zip(layers, originals, strict=True):
+                inputs = make_inputs(rows, weight.shape[1], seed, device)
+                expected = expect(weight, inputs, kernel.scheme, torch.float64)
+                guards.append(guard(x=expected.x))
+                results.append(_judge(call(layer, expected.x), expected))
+        return worst(*(intact() for intact in guards), *results)
+
+
+def _random_weight(
+    shape: tuple[int, int], scale_bytes: tuple[int, int], seed: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    (n, k), (low, high) = shape, scale_bytes
+    options: dict[str, Any] = {"generator": torch.Generator(device).manual_seed(seed), "device": device}
+    codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, **options)
+    scales = torch.randint(low, high + 1, (n, k // BLOCK), dtype=torch.uint8, **options)
+    return codes, scales.view(torch.float8_e4m3fn)
 
 
 def _followed_by_nan(matrix: torch.Tensor) -> torch.Tensor:
@@ -89,8 +126,10 @@ def _judge(output: torch.Tensor, expected: Expectation) -> Result:
 def linear_exam(settings: KernelSettings, on_gpu: bool) -> Exam:
     expert = EXPERT if on_gpu else CPU_EXPERT
     shapes = {"aligned": ALIGNED, "padded": PADDED, "expert": expert}
-    cases = [
+    cases: list[Case] = [
         *(Matmul(f"{name}-rows-{rows}", rows, shape) for name, shape in shapes.items() for rows in ROWS),
+        Matmul("prefill", PREFILL_ROWS, ALIGNED),
+        Layers("two-layers", ALIGNED),
         Matmul("one-block", 4, TINY),
         Matmul("subnormal-scales", 33, ALIGNED, SUBNORMAL_SCALES),
         # Sums pass fp16's 65504 many times over until the global scale is applied.

@@ -11,7 +11,7 @@ import torch
 
 from layerproof.backends.mla import KEY_DIM, PAGE, VALUE_DIM, Batch, MlaKernel, load_mla_kernel
 from layerproof.checks.kernels.allowance import lse_shares, misshapen, row_shares
-from layerproof.checks.kernels.case import Exam, Result, call, graded, mismatch, repeated, worst
+from layerproof.checks.kernels.case import Case, Exam, Result, call, graded, guard, mismatch, repeated, worst
 from layerproof.checks.kernels.measure import seconds_per_call, soil_free_memory
 from layerproof.checks.kernels.softmax_reference import (
     PEAKED_DEVIATION,
@@ -48,10 +48,10 @@ class Decode:
     def run(self, kernel: MlaKernel, device: torch.device) -> Result:
         if self.first_page and device.type == "cpu" and psutil.virtual_memory().available < FAR_HEADROOM_BYTES:
             return Result(skipped=f"it needs {FAR_HEADROOM_BYTES / 1e9:.0f} GB of free memory on a CPU")
-        batch, exact = self._make(device)
+        batch, exact = self.make(device)
         judge = functools.partial(_judge, exact=exact)
         soil_free_memory(device)
-        decode = call(kernel.prepare, batch)
+        decode = functools.partial(call(kernel.prepare, batch), batch.q, batch.cache)
         if self.calls > 1:
             return repeated(decode, judge, self.calls, repeatable=kernel.repeatable)
         result = judge(call(decode))
@@ -61,10 +61,10 @@ class Decode:
             return self._with_speed(result, seconds_per_call(lambda: call(decode), device))
         return result
 
-    def _make(self, device: torch.device) -> tuple[Batch, Exact]:
+    def make(self, device: torch.device, seed: int = 0) -> tuple[Batch, Exact]:
         """Pages are shuffled, and every slot that holds no key holds NaN."""
         shapes = (len(self.lengths), self.queries, self.heads, KEY_DIM), (sum(self.lengths), KEY_DIM)
-        q, all_keys = random_heads(*shapes, deviation=self.deviation, dtype=DTYPE, device=device)
+        q, all_keys = random_heads(*shapes, deviation=self.deviation, dtype=DTYPE, device=device, seed=seed)
         counts = [math.ceil(length / PAGE) for length in self.lengths]
         total = sum(counts) + SPARE_PAGES
         cache = torch.empty(self.first_page + total, PAGE, 1, KEY_DIM, dtype=DTYPE, device=device)
@@ -93,6 +93,24 @@ class Decode:
         return result.highlighting({"gb_per_s": gb_per_s} if self.queries == 1 else {"tflop_per_s": tflop_per_s})
 
 
+@dataclass(frozen=True)
+class Layers:
+    """One step of a model: its layers share the metadata, and each has its own q and cache."""
+
+    name: str
+    step: Decode
+
+    def run(self, kernel: MlaKernel, device: torch.device) -> Result:
+        layers = [self.step.make(device, seed) for seed in range(2)]
+        first = layers[0][0]
+        shared_intact = guard(block_table=first.block_table, cache_seqlens=first.lengths)
+        decode, results = call(kernel.prepare, first), []
+        for batch, exact in layers:
+            intact = guard(q=batch.q, k_cache=batch.cache)
+            results += [_judge(call(decode, batch.q, batch.cache), exact), intact()]
+        return worst(*results, shared_intact())
+
+
 def _judge(returned: Any, exact: Exact) -> Result:
     if not (isinstance(returned, tuple | list) and len(returned) == 2):
         return mismatch("the kernel does not return a pair of the output and the log-sum-exp")
@@ -111,7 +129,7 @@ def mla_exam(settings: KernelSettings, on_gpu: bool) -> Exam:
     ragged = (1, 63, 64, 65, 333, 1500)
     raced = Decode("repeats", (333, 20000, 65, 1500), heads=128) if on_gpu else Decode("repeats", (65, 130), heads=4)
     filling = (4096,) * 128 if on_gpu else (1024,) * 4
-    cases = [
+    cases: list[Case] = [
         Decode("ragged", ragged),
         Decode("empty-sequences", (0, 65, 0, 1, 128, 0)),
         Decode("65-heads", (65, 333), heads=65),
@@ -122,6 +140,7 @@ def mla_exam(settings: KernelSettings, on_gpu: bool) -> Exam:
         Decode("flat", (2, 64, 1500), deviation=0.1),  # every key counts, so one too few or too many shows
         Decode("softmax-scale", (64, 333), deviation=1.0, scale=V3_SCALE),
         Decode("new-lengths", (70, 1500, 333), then=(1500, 333, 70)),
+        Layers("next-layer", Decode("step", ragged)),
         Decode("many-sequences", tuple(1 + 37 * n % 200 for n in range(133 if on_gpu else 33))),
         Decode("long", (20000, 1, 4097)),
         Decode("far-pages", (65, 333), first_page=FAR_PAGE),

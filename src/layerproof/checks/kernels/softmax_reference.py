@@ -71,10 +71,10 @@ def sampled_rows(length: int, device: torch.device) -> torch.Tensor:
 
 
 def random_heads(
-    *shapes: tuple[int, ...], deviation: float, dtype: torch.dtype, device: torch.device
+    *shapes: tuple[int, ...], deviation: float, dtype: torch.dtype, device: torch.device, seed: int = 0
 ) -> list[torch.Tensor]:
     """The first is the queries, which get `deviation`; the others are of unit size."""
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator(device).manual_seed(seed)
     q, *others = (torch.randn(shape, generator=generator, dtype=dtype, device=device) for shape in shapes)
     return [q.mul_(deviation), *others]
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -50,12 +50,43 @@ def _whole_tiles(out: Tensor, _: int) -> Tensor:
     return out * (torch.arange(out.shape[1], device=out.device) < out.shape[1] // 64 * 64)
 
 
+def _first_rows(out: Tensor, _: int) -> Tensor:
+    out[256:] = 0
+    return out
+
+
 def _unclipped(x: Tensor, input_scale: float) -> Tensor:
     return codec.round_activations(x, max(input_scale, codec.global_scale_for(x) / 1.01))
 
 
 def _w4a16_for_few_rows(x: Tensor, input_scale: float) -> Tensor:
     return x if len(x) <= 2 else codec.round_activations(x, input_scale)
+
+
+@dataclass(frozen=True)
+class Captured(Textbook):
+    """As a CUDA graph for each number of rows, replayed without copying the new input in."""
+
+    def prepare(self, codes: Tensor, scales: Tensor, global_scale: float, input_scale: float) -> Layer:
+        layer, captured = super().prepare(codes, scales, global_scale, input_scale), dict[int, Tensor]()
+        return lambda x: layer(captured.setdefault(len(x), x))
+
+
+@dataclass(frozen=True)
+class SharedWorkspace(Textbook):
+    """Repacks every weight of a shape into the same buffer."""
+
+    latest: dict[torch.Size, Layer] = field(default_factory=dict)
+
+    def prepare(self, codes: Tensor, scales: Tensor, global_scale: float, input_scale: float) -> Layer:
+        self.latest[codes.shape] = super().prepare(codes, scales, global_scale, input_scale)
+        return lambda x: self.latest[codes.shape](x)
+
+
+def _repacked_in_place(weight: Packed) -> Packed:
+    kept = replace(weight, codes=weight.codes.clone())
+    weight.codes.copy_(weight.codes.flip(1))
+    return kept
 
 
 SPECIMENS = [
@@ -77,6 +108,10 @@ SPECIMENS = [
     Specimen("leaves outputs past the last whole tile", Textbook(out=_whole_tiles)),
     Specimen("overflows fp16 before the global scale", Textbook(product=_through_fp16)),
     Specimen("gives zeros for 33 rows", Textbook(out=lambda out, _: out * (len(out) != 33))),
+    Specimen("leaves rows past 256", Textbook(out=_first_rows)),
+    Specimen("replays its first input", Captured()),
+    Specimen("shares one buffer among weights", SharedWorkspace()),
+    Specimen("repacks the weight in place", Textbook(weight=_repacked_in_place)),
     Specimen("is 2% too large", Textbook(out=lambda out, _: out * 1.02)),
     Specimen("races once in 100 calls", Textbook(out=lambda out, call: out.roll(int(call % 100 == 0), 0))),
     Specimen("drifts in its last bits", Textbook(out=lambda out, n: out * (1 + n % 2 * 1e-4)), KERNEL_UNREPEATABLE),

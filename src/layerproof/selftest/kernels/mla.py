@@ -76,6 +76,23 @@ class FirstLengths:
         return self.seen.setdefault((len(lengths), sum(lengths)), lengths)
 
 
+@dataclass(frozen=True)
+class FirstCache(Textbook):
+    """Keeps the cache's address with the metadata, as a captured CUDA graph would."""
+
+    def get_mla_metadata(self, lengths: Tensor, *_: int) -> tuple[Any, Any]:
+        return super().get_mla_metadata(lengths), {}
+
+    def flash_mla_with_kvcache(self, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        q, cache, *others, metadata, kept = args
+        return super().flash_mla_with_kvcache(q, kept.setdefault("cache", cache), *others, *metadata, **options)
+
+
+def _clearing_spare_entries(table: Tensor) -> Tensor:
+    table[:, -1] = -1
+    return table
+
+
 def _zeroed(dimension: int, start: int) -> Callable[..., Tensor]:
     def zero(tensor: Tensor, *_: int) -> Tensor:
         doomed = torch.arange(tensor.shape[dimension], device=tensor.device)[start:]
@@ -136,6 +153,8 @@ SPECIMENS = [
     Specimen("stops at 16,384 keys", Textbook(lengths=lambda all_: [min(n, 16384) for n in all_])),
     Specimen("uses the first sequence's length", Textbook(lengths=lambda all_: all_[:1] * len(all_))),
     Specimen("keeps stale metadata", Textbook(lengths=FirstLengths())),
+    Specimen("gives every layer the first one's cache", FirstCache()),
+    Specimen("writes to the block table", Textbook(table=_clearing_spare_entries)),
     Specimen("multiplies dirty padding by zero", Textbook(keys=_same)),
     Specimen("keeps the cache in fp8", Textbook(keys=lambda pages, length: _fp8(pages[:length]))),
     Specimen("takes values from the wrong end", Textbook(values=lambda keys: keys[:, -VALUE_DIM:])),
