@@ -35,5 +35,7 @@ class QualitySettings(Section):
     """The most tokens to measure on. A longer text is sampled evenly."""
     max_kl: PositiveFloat = 1.0
     """The highest mean KL divergence from the source that passes, in nats. Healthy NVFP4 stays under 0.5."""
+    max_layer_error: PositiveFloat = 0.5
+    """The highest relative error that one layer may add to the source's hidden state. Healthy NVFP4 stays under 0.2."""
     min_top1_agreement: Annotated[float, Field(ge=0, le=1)] | None = None
     """The lowest share of tokens at which both models must make the same first choice."""

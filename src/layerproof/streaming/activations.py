@@ -15,7 +15,8 @@ from layerproof.nvfp4.codec import round_activations
 from layerproof.nvfp4.format import BLOCK, FULL_RANGE, MAX_CODE, MIN_SCALE
 from layerproof.streaming.binding import Binding
 
-_PRODUCTS = {F.linear, torch.matmul, torch.bmm, torch.mm, torch.Tensor.matmul, torch.Tensor.__matmul__}
+_MATMULS = (F.linear, torch.matmul, torch.bmm, torch.mm, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_INPUT_PLACE: dict[Any, int] = dict.fromkeys(_MATMULS, 0) | {torch.addmm: 1}  # the weight is the next argument
 
 
 class Mode(Enum):
@@ -89,8 +90,9 @@ class _Operand(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            if function in _PRODUCTS and isinstance(args[1], cls) and args[0].shape[-1] % BLOCK == 0:
-                args = (args[1].on_input(args[0]), *args[1:])
+            at = _INPUT_PLACE.get(function)
+            if at is not None and isinstance(args[at + 1], cls) and args[at].shape[-1] % BLOCK == 0:
+                args = (*args[:at], args[at + 1].on_input(args[at]), *args[at + 1 :])
             result = function(*args, **(kwargs or {}))
             is_view = isinstance(args[0], cls) and type(result) is torch.Tensor and result._is_view()
             return cls.of(result, args[0].on_input) if is_view else result

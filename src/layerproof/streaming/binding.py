@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,6 +60,14 @@ class Conversion:
     first_target: str
     config: Any
 
+    @property
+    def is_per_expert(self) -> bool:
+        return all(type(operation) in _PER_EXPERT for operation in self.converter.operations)
+
+    @property
+    def takes_stacks(self) -> bool:
+        return not isinstance(self.converter.operations[0], MergeModulelist)
+
     def apply(self, inputs: list[tuple[Part, torch.Tensor]], like: torch.Tensor) -> dict[str, torch.Tensor]:
         self.converter.collected_tensors.clear()
         for part, tensor in inputs:
@@ -69,12 +78,31 @@ class Conversion:
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in outputs.items()}
 
 
+@dataclass(frozen=True)
+class Stacking:
+    """For experts that a quantiser stored one by one, in a family that transformers knows only as stacks."""
+
+    target: str
+    interleaved: bool  # the rows of gate and up alternate
+    transposed: bool  # the model holds each expert as [K, N]
+
+    is_per_expert = True
+    takes_stacks = False
+
+    def apply(self, inputs: list[tuple[Part, torch.Tensor]], like: torch.Tensor) -> dict[str, torch.Tensor]:
+        """`inputs` are in the order of their names: by expert, and gate before up."""
+        by_expert = groupby(inputs, key=lambda pair: role_of(pair[0].weight.name).expert)
+        experts = ([tensor for _, tensor in members] for _, members in by_expert)
+        fused = (torch.stack(members, dim=int(self.interleaved)).flatten(0, 1) for members in experts)
+        return {self.target: torch.stack([expert.t() if self.transposed else expert for expert in fused])}
+
+
 @dataclass(frozen=True, eq=False)
 class Binding:
     target: str
     like: torch.Tensor  # on the meta device: the shape and dtype that the model wants
     parts: tuple[Part, ...]
-    conversion: Conversion | None = None
+    conversion: Conversion | Stacking | None = None
     is_one_expert: bool = False  # then `like` is a stack of one
 
     @cached_property
@@ -84,6 +112,10 @@ class Binding:
     def make(self, loaded: Loaded) -> torch.Tensor:
         return self._assemble(lambda part: part.values(loaded, self.like.dtype, fast=True))
 
+    def make_plainly(self, loaded: Loaded) -> torch.Tensor:
+        """With the reference codec."""
+        return self._assemble(lambda part: part.values(loaded, self.like.dtype, fast=False))
+
     def made_shape(self) -> tuple[int, ...]:
         """What `make` would give, found without reading anything."""
         return tuple(self._assemble(lambda part: torch.empty(part.shape, device="meta")).shape)
@@ -91,17 +123,22 @@ class Binding:
     @cached_property
     def experts(self) -> list["Binding"]:
         """A binding for each expert, if this is a stack of them that can be made one at a time."""
-        operations = self.conversion.converter.operations if self.conversion else ()
-        if self.like.ndim != 3 or not all(type(operation) in _PER_EXPERT for operation in operations):
+        if self.like.ndim != 3 or (self.conversion and not self.conversion.is_per_expert):
             return []
         parts: dict[int | None, list[Part]] = {}
         for part in self.parts:
-            for weight in part.weight.unstacked():
+            for weight in self._matrices(part.weight):
                 parts.setdefault(role_of(weight.name).expert, []).append(replace(part, weight=weight))
         if parts.keys() != set(range(len(self.like))):
             return []
         one = replace(self, like=self.like[:1], is_one_expert=True)
         return [replace(one, parts=tuple(parts[expert])) for expert in range(len(self.like))]
+
+    def _matrices(self, weight: Weight) -> list[Weight]:
+        """A plain stack may be known for one only by where it goes, as Granite's `input_linear` is."""
+        if len(weight.shape) == 3 and not weight.defect and role_of(self.target).is_routed:
+            return [weight.expert(number) for number in range(weight.shape[0])]
+        return weight.unstacked()
 
     def _assemble(self, values: Callable[[Part], torch.Tensor]) -> torch.Tensor:
         if self.conversion is None:
@@ -109,6 +146,6 @@ class Binding:
         inputs = [(part, values(part)) for part in self.parts]
         if not self.is_one_expert:
             return self.conversion.apply(inputs, self.like)[self.target]
-        if not isinstance(self.conversion.converter.operations[0], MergeModulelist):  # stored already stacked
+        if self.conversion.takes_stacks:
             inputs = [(part, tensor[None]) for part, tensor in inputs]
         return self.conversion.apply(inputs, self.like)[self.target][0]

@@ -9,14 +9,16 @@ from functools import cached_property
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.pytorch_utils import Conv1D
 
 from layerproof.checkpoint.model import Checkpoint
 from layerproof.checkpoint.names import SYNONYMS, module_of, role_of
 from layerproof.checkpoint.weights import Format, Weight
-from layerproof.streaming.binding import Binding, Conversion, Part
+from layerproof.streaming.binding import Binding, Conversion, Part, Stacking
 from layerproof.streaming.skeleton import CannotStreamError, Model, build_skeleton, decoder_layers, first_line, path_of
 
 ABSENT = "is not in the checkpoint"
+_ONE_OF_A_STACK = "*"  # a part's pattern where no converter of transformers' takes it
 # compressed-tensors folds a rotation into the weights unless it is applied at one of these places.
 _AT_RUN_TIME = re.compile(r'"location": "(input|output|k_cache|q_attn)"')
 
@@ -102,15 +104,21 @@ class _Names:
             if target not in self.wanted and key in self.wanted:
                 target, pattern = key, None
             if target in self.wanted:
-                owner = self.model.get_submodule(target.rpartition(".")[0])
-                is_packed_stack = weight.is_stack and weight.format is not Format.PLAIN  # these decode to [E, N, K]
-                flipped = weight.transposed or (is_packed_stack and getattr(owner, "is_transposed", False))
-                return target, Part(key, weight, pattern, flipped)
-        return None
+                owner = self._owner(target)
+                wants_flip = isinstance(owner, Conv1D) or (weight.is_stack and getattr(owner, "is_transposed", False))
+                is_packed = weight.format is not Format.PLAIN  # and so decodes to [N, K], whatever the model holds
+                return target, Part(key, weight, pattern, weight.transposed or (is_packed and wants_flip))
+        stack = self._stack_of(weight)
+        return (stack, Part(weight.name, weight, _ONE_OF_A_STACK)) if stack else None
 
     def bindings(self, target: str, parts: list[Part]) -> Iterator[Binding]:
         """A conversion may split what it is given among several tensors."""
         binding = Binding(target, self.wanted[target], tuple(parts))
+        if all(part.pattern == _ONE_OF_A_STACK for part in parts):
+            owner = self._owner(target)
+            interleaved = not getattr(owner, "is_concatenated", True)
+            yield replace(binding, conversion=Stacking(target, interleaved, owner.is_transposed))
+            return
         converter = next((c for c in self._converters if parts[0].pattern in c.source_patterns), None)
         if converter is None:
             yield binding
@@ -120,6 +128,16 @@ class _Names:
         for name in (target.replace(first, pattern) for pattern in converter.target_patterns):
             if name in self.wanted:
                 yield replace(binding, target=name, like=self.wanted[name])
+
+    def _owner(self, target: str) -> Model:
+        return self.model.get_submodule(target.rpartition(".")[0])
+
+    def _stack_of(self, weight: Weight) -> str | None:
+        """For one expert's matrix or bias, the stack that has its place, if the model says how that is laid out."""
+        role = role_of(weight.name)
+        part = re.sub(r"\.(gate|up)_proj", ".gate_up_proj", role.part).replace(".bias", "_bias")
+        stack = None if role.expert is None else self._by_role.get(role._replace(expert=None, part=part))
+        return stack if stack and hasattr(self._owner(stack), "is_transposed") else None
 
     def _spellings(self, weight: Weight) -> Iterator[str]:
         """Its name before it was quantised; then what it may have been called, since exporters rename things."""

@@ -1,7 +1,7 @@
 """The full load: transformers' own loader, over the original files as the reference codec decodes them."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from types import EllipsisType
@@ -11,9 +11,10 @@ import psutil
 import torch
 
 from layerproof.checkpoint.reader import reader_for
-from layerproof.streaming.binding import Part
+from layerproof.streaming.binding import Binding, Stacking
+from layerproof.streaming.mending import mended
 from layerproof.streaming.plan import Plan
-from layerproof.streaming.skeleton import Model, mended
+from layerproof.streaming.skeleton import Model
 
 # The reference codec holds an index, an fp32 copy and the result at once; stacking experts holds two more copies.
 WORKING_BYTES_PER_ELEMENT = 10
@@ -66,9 +67,7 @@ def load_reference(plan: Plan, device: torch.device, placement: Placement) -> Mo
     home = device if placement is Placement.FULL else torch.device("cpu")
     lock = threading.Lock()
     state = {
-        part.key: _Undecoded(part, binding.like.dtype, home, lock)
-        for binding in plan.bindings.values()
-        for part in binding.parts
+        key: _Undecoded(stored, home, lock) for binding in plan.bindings.values() for key, stored in _as_stored(binding)
     }
     kind, config = type(plan.model), plan.model.config
     model = kind.from_pretrained(
@@ -80,15 +79,21 @@ def load_reference(plan: Plan, device: torch.device, placement: Placement) -> Mo
     return mended(model)
 
 
+def _as_stored(binding: Binding) -> list[tuple[str, Binding]]:
+    """The tensors that transformers would find in an unquantised checkpoint, and convert for itself."""
+    if isinstance(binding.conversion, Stacking):
+        return [(binding.target, binding)]
+    return [(part.key, replace(binding, parts=(part,), conversion=None)) for part in binding.parts]
+
+
 @dataclass(frozen=True)
 class _Undecoded:
     """What transformers takes for a slice of a safetensors file, so that the model is never in memory twice."""
 
-    part: Part
-    dtype: torch.dtype
+    stored: Binding
     device: torch.device
     lock: threading.Lock  # without it, each of the loader's threads would hold a matrix's working memory
 
     def __getitem__(self, _: EllipsisType) -> torch.Tensor:
         with self.lock:
-            return self.part.values(reader_for(self.device).read(self.part.tensors), self.dtype, fast=False)
+            return self.stored.make_plainly(reader_for(self.device).read(self.stored.tensors))

@@ -11,12 +11,20 @@ from transformers.core_model_loading import build_glob_alternation
 
 from layerproof.checkpoint.model import Checkpoint
 from layerproof.errors import CannotRunError
+from layerproof.streaming.mending import mended
 
 # transformers' models and configs get most of their attributes at run time, which a type checker cannot follow.
 Model = Any
 Config = Any
 
 _GENERATES_TEXT = re.compile(r"CausalLM|LMHeadModel|ConditionalGeneration")
+# Training often leaves these set otherwise. They change no logit, and the router's loss breaks `generate`.
+_PLAIN_OUTPUT = {
+    "return_dict": True,
+    "output_router_logits": False,
+    "output_hidden_states": False,
+    "output_attentions": False,
+}
 
 
 class CannotStreamError(CannotRunError):
@@ -41,6 +49,7 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Config:
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
         vars(part).pop("fusion_config", None)
+        part.update({key: value for key, value in _PLAIN_OUTPUT.items() if hasattr(part, key)})
     # config.json could name a hub kernel for either, which transformers would download and run.
     config._attn_implementation = None
     config._experts_implementation = "eager"  # which also takes one expert's weights at a time
@@ -63,14 +72,6 @@ def build_skeleton(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch
             if pattern.search(name):
                 tensor.data = tensor.data.float()
     return mended(model).eval()
-
-
-def mended(model: Model) -> Model:
-    """In transformers 5.17 DeepSeek-V4's norms return fp32, which the next product refuses. Later ones cast back."""
-    for module in model.modules():
-        if type(module).__name__ == "DeepseekV4RMSNorm":
-            module.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
-    return model
 
 
 def compute_own_tensors(model: Model, stored: set[str]) -> None:

@@ -11,8 +11,9 @@ from layerproof.nvfp4 import codec
 from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.plan import make_plan
 from tests.support.checkpoints import CHECKPOINTS, HEALTHY, copy_of
-from tests.support.streaming import TINY, brief, generation_of, random_model, rewrite, sharded
+from tests.support.streaming import TINY, brief, generation_of, quality_of, random_model, reconfigure, rewrite, sharded
 
+CPU = torch.device("cpu")
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 VISION = {
     "hidden_size": 32,
@@ -29,6 +30,7 @@ FAMILIES = {
     "gpt_oss": TINY | EXPERTS,
     "qwen2_moe": TINY | {"num_experts": 8, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
     "llama4_text": TINY | EXPERTS | {"intermediate_size_mlp": 128},
+    "granitemoe": TINY | EXPERTS,
     "mamba": {"vocab_size": 272, "hidden_size": 64, "num_hidden_layers": 2},  # reads its children's weights itself
 }
 
@@ -40,7 +42,7 @@ def assert_exact(outcome):
 
 
 def logits_of(folder):
-    with StreamedModel(make_plan(open_folder(folder), False, torch.float32), torch.device("cpu")) as streamed:
+    with StreamedModel(make_plan(open_folder(folder), False, torch.float32), CPU) as streamed:
         return streamed(torch.arange(60, 90)[None]).logits
 
 
@@ -65,7 +67,58 @@ def test_other_families_stream_as_transformers_runs_them(family, tmp_path, devic
     folder = random_model(tmp_path, family, **FAMILIES[family])
     assert_exact(generation_of(folder, device))
     untouched = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
-    assert torch.equal(logits_of(folder), untouched(torch.arange(60, 90)[None]).logits)
+    rounding = 1e-5 if family == "llama4_text" else 0  # its experts are given a loop in place of one bmm
+    assert (logits_of(folder) - untouched(torch.arange(60, 90)[None]).logits).abs().max() <= rounding
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "granitemoe", "gpt_oss"])
+def test_of_a_stack_only_the_routed_experts_are_made(family, tmp_path):
+    made = []
+    with StreamedModel(make_plan(open_folder(random_model(tmp_path, family, **FAMILIES[family])), False), CPU) as model:
+        model.tap = lambda tensor, binding, _: made.append((binding.target, tensor.ndim)) or tensor
+        model(torch.tensor([[70]]))
+    assert [ndim for name, ndim in made if name.endswith("experts.down_proj")] == [2] * 4  # 2 layers of 2 chosen
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "granitemoe", "gpt_oss"])
+def test_experts_that_a_quantiser_took_out_of_their_stack(family, tmp_path, device):
+    """Square, so that no shape gives a transposition away."""
+    config = FAMILIES[family] | {"intermediate_size": 64}
+    source, folder = (random_model(tmp_path / name, family, **config) for name in ("source", "apart"))
+
+    def take_apart(tensors):
+        for name in list(tensors):
+            usual = name.replace("input_linear.weight", "experts.gate_up_proj")
+            home, found, leaf = usual.replace("output_linear.weight", "experts.down_proj").partition(".experts.")
+            for number, expert in enumerate(tensors.pop(name) if found else ()):
+                rows = expert if family == "granitemoe" else expert.t()
+                gate, up = (rows[0::2], rows[1::2]) if family == "gpt_oss" else rows.chunk(2)
+                for part, tensor in ({"down": rows} if leaf.startswith("down") else {"gate": gate, "up": up}).items():
+                    kind = "bias" if leaf.endswith("bias") else "weight"
+                    tensors[f"{home}.experts.{number}.{part}_proj.{kind}"] = tensor.contiguous().clone()
+
+    assert_exact(generation_of(rewrite(folder, take_apart), device))
+    assert torch.equal(logits_of(folder), logits_of(source))
+    rewrite(folder, lambda tensors: [tensors.pop(name) for name in list(tensors) if ".experts.1.up_proj" in name])
+    assert [finding.rule for finding in generation_of(folder).findings] == ["model-cannot-load"]
+
+
+def test_a_quantised_conv1d_is_turned_back_and_its_inputs_are_measured(tmp_path):
+    source, folder = (random_model(tmp_path / name, "gpt2", **FAMILIES["gpt2"]) for name in ("source", "packed"))
+    name = "transformer.h.0.attn.c_proj"  # square
+    packed = codec.encode(load_file(folder / "model.safetensors")[f"{name}.weight"].T.contiguous())
+    stored = {"weight": packed.codes, "weight_scale": packed.scales}
+    stored |= {"weight_scale_2": torch.tensor(packed.global_scale), "input_scale": torch.tensor(1e-3)}
+    rewrite(folder, lambda tensors: tensors.update({f"{name}.{leaf}": tensor for leaf, tensor in stored.items()}))
+    rewrite(source, lambda tensors: tensors.update({f"{name}.weight": codec.decode(packed).T.contiguous()}))
+    assert_exact(generation_of(folder))
+    assert torch.equal(logits_of(folder), logits_of(source))
+    assert quality_of(folder, source).metrics["input_scales_measured"] == 1
+
+
+def test_what_training_left_in_the_config_changes_nothing(tmp_path):
+    left = {"output_router_logits": True, "output_attentions": True, "return_dict": False}
+    assert_exact(generation_of(reconfigure(copy_of("qwen3-moe-ct", tmp_path), **left)))
 
 
 def test_a_multimodal_wrapper_streams_its_text_and_says_that_the_tower_did_not_run(tmp_path):

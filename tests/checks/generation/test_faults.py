@@ -9,7 +9,16 @@ from layerproof.checks.generation.admission import reason_to_refuse
 from layerproof.checks.generation.judgement import judge_generation
 from layerproof.streaming.binding import Binding
 from tests.support.checkpoints import CHECKPOINTS, copy_of
-from tests.support.streaming import brief, generation_of, reconfigure, rewrite, rules_of, sharded, torch_device
+from tests.support.streaming import (
+    brief,
+    generation_of,
+    random_model,
+    reconfigure,
+    rewrite,
+    rules_of,
+    sharded,
+    torch_device,
+)
 
 CPU = torch.device("cpu")
 
@@ -127,6 +136,12 @@ ROTATES = {"transform_config": {"config_groups": {"R4": {"apply": [{"location": 
 def test_what_cannot_stream_is_refused_with_the_reason(config, said, tmp_path):
     folder = reconfigure(copy_of("llama-bf16", tmp_path), **config)
     assert said in reason_to_refuse(open_folder(folder), brief())
+
+
+def test_a_prompt_past_the_last_learned_position_is_refused(tmp_path):
+    folder = random_model(tmp_path, "gpt2", vocab_size=272, n_embd=64, n_layer=1, n_head=4, n_positions=32)
+    assert "has 32 positions" in reason_to_refuse(open_folder(folder), brief(prompts=["x" * 30]))
+    assert generation_of(folder, prompts=["x" * 28]).findings == []
 
 
 def test_a_format_that_cannot_be_decoded_is_refused(tmp_path):

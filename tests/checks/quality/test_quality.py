@@ -56,6 +56,31 @@ def test_a_layers_own_error_is_told_from_what_it_inherits(tmp_path):
     assert rules_of(outcome) == ["quality-loss"] and outcome.findings[0].tensors[0] == "model.layers.0"
 
 
+def test_a_ruined_layer_fails_though_the_predictions_hardly_move(tmp_path):
+    source, folder = (random_model(tmp_path / name, "llama", **TINY) for name in ("source", "ruined"))
+    outcome = quality_of(rewrite(folder, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].mul_(-2)), source)
+    [finding] = outcome.findings
+    assert outcome.metrics["mean_kl"] < 0.5
+    assert (finding.rule, finding.tensors) == ("quality-loss", ["model.layers.0"])
+
+
+def test_another_basis_for_the_hidden_state_is_no_fault(tmp_path):
+    def negate(tensors):
+        for name, tensor in tensors.items():
+            if name.endswith(("embed_tokens.weight", "o_proj.weight", "down_proj.weight", "norm.weight")):
+                tensor.neg_()
+
+    source, folder = (random_model(tmp_path / name, "llama", **TINY) for name in ("source", "turned"))
+    outcome = quality_of(rewrite(folder, negate), source)
+    assert outcome.findings == [] and outcome.metrics["mean_kl"] == 0
+    assert [gap.what for gap in outcome.not_checked] == ["each layer's own error"]
+
+
+def test_a_broken_source_is_not_blamed_on_the_checkpoint(tmp_path):
+    with pytest.raises(CannotRunError, match="the source's own logits hold NaN"):
+        quality_of(CHECKPOINTS / "llama-ct", scaled("llama-bf16", tmp_path, "model.norm.weight", torch.nan))
+
+
 def test_nan_predictions_fail(tmp_path):
     outcome = quality_of(scaled("llama-bf16", tmp_path, "model.norm.weight", torch.nan), SOURCE)
     assert rules_of(outcome) == ["quality-loss"] and outcome.metrics["mean_kl"] is None

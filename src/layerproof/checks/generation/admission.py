@@ -8,6 +8,8 @@ from layerproof.report.findings import Case, NotChecked
 from layerproof.report.record import Outcome
 from layerproof.report.rules.streaming import MODEL_CANNOT_LOAD, WEIGHT_NEVER_LOADED
 from layerproof.settings import Settings
+from layerproof.settings.streaming import GenerationSettings
+from layerproof.stages import Stage
 from layerproof.streaming.plan import ABSENT, Plan, make_plan
 from layerproof.streaming.skeleton import CannotStreamError
 from layerproof.streaming.stock import stock_refusal
@@ -20,7 +22,9 @@ _COMPUTED = re.compile(r"\.(inv_freq|position_ids|masked_bias)$")  # older write
 def reason_to_refuse(checkpoint: Checkpoint, settings: Settings) -> str | None:
     try:
         plan = admit(checkpoint, settings)
-        Tokens(checkpoint, plan.vocabulary, settings.trust_remote_code)
+        tokens = Tokens(checkpoint, plan.vocabulary, settings.trust_remote_code)
+        if Stage.GENERATION in settings.stages:
+            encode_prompts(plan, tokens, settings.generation)
     except CannotStreamError as error:
         return str(error)
     return None
@@ -38,6 +42,18 @@ def admit(checkpoint: Checkpoint, settings: Settings) -> Plan:
     if settings.generation.uses_stock_airllm and (reason := stock_refusal(plan, settings.generation.compression)):
         raise CannotStreamError(reason)
     return plan
+
+
+def encode_prompts(plan: Plan, tokens: Tokens, settings: GenerationSettings) -> list[list[int]]:
+    """Rotary positions go on for ever. A table of learned ones ends, and on a GPU reading past it ends the context."""
+    prompts = [tokens.start() + tokens.encode(prompt) or [0] for prompt in settings.prompts]
+    config, length = plan.model.config.get_text_config(), max(map(len, prompts)) + settings.max_new_tokens
+    longest = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    if longest and 0 < longest < length:
+        raise CannotStreamError(
+            f"a prompt and --max-new-tokens come to {length:,} tokens, and the model has {longest:,} positions"
+        )
+    return prompts
 
 
 def account(plan: Plan) -> Outcome:

@@ -6,7 +6,7 @@ import torch
 
 from layerproof.checkpoint.model import Checkpoint
 from layerproof.checks.generation import comparison
-from layerproof.checks.generation.admission import account, admit
+from layerproof.checks.generation.admission import account, admit, encode_prompts
 from layerproof.checks.generation.runs import Streamed, load_whole, stream
 from layerproof.report.details import GeneratedText
 from layerproof.report.findings import NotChecked
@@ -30,7 +30,7 @@ def judge_generation(device: torch.device, checkpoint: Checkpoint, shards: Check
         return outcome
 
     tokens = Tokens(checkpoint, plan.vocabulary, settings.trust_remote_code)
-    prompts = [tokens.start() + tokens.encode(prompt) or [0] for prompt in settings.generation.prompts]
+    prompts = encode_prompts(plan, tokens, settings.generation)
     streamed = stream(device, shards, prompts, settings)
     _note_streaming(outcome, streamed, plan, settings)
     _note_blind_spots(outcome, streamed, checkpoint, shards)

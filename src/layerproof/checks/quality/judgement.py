@@ -14,7 +14,7 @@ from layerproof.checks.quality.passes import Measured, measure, scaled_weights
 from layerproof.checks.quality.source import source_key, source_pass
 from layerproof.checks.quality.text import FEWEST_TOKENS, WINDOW, cut_windows
 from layerproof.errors import CannotRunError
-from layerproof.report.findings import NAMED_TENSORS, Finding, NotChecked
+from layerproof.report.findings import NAMED_TENSORS, Case, Finding, NotChecked
 from layerproof.report.gist import worst_layers
 from layerproof.report.record import Outcome
 from layerproof.report.rules.streaming import QUALITY_LOSS
@@ -27,6 +27,8 @@ from layerproof.streaming.skeleton import CannotStreamError
 from layerproof.streaming.tokens import Tokens, has_tokenizer
 
 LAYERS_NAMED = 3
+# A quantised embedding is 0.1 from its source's, and one with a rotation folded in is 1.4.
+SAME_BASIS_ERROR = 0.5
 
 
 def judge_quality(
@@ -54,6 +56,7 @@ def judge_quality(
     outcome = Outcome(drift=measured.drift, findings=list(judge_input_scales(measured.fits)))
     outcome.metrics = {"tokens": windows[:, 1:].numel(), "source_reused": teacher.reused, "worst_layers": [*layers]}
     _judge_predictions(outcome, measured, layers, settings.quality)
+    _judge_layers(outcome, measured, plan, settings.quality.max_layer_error)
     _note_coverage(outcome, measured, scaled)
     return outcome
 
@@ -90,6 +93,20 @@ def _judge_predictions(outcome: Outcome, measured: Measured, layers: list[str], 
         outcome.metrics |= _metrics(measured.with_activations, "w4a4_")
         losses = losses or list(_losses(measured.with_activations, "With activations quantised too", [], limits))
     outcome.findings += losses
+
+
+def _judge_layers(outcome: Outcome, measured: Measured, plan: Plan, limit: float) -> None:
+    """A ruined layer may hardly move predictions that were unsure already, or that later layers set right."""
+    if measured.embedding_error > SAME_BASIS_ERROR:
+        why = "the embeddings are far from the source's, as when a rotation is folded into the weights"
+        outcome.not_checked.append(NotChecked(what="each layer's own error", why=why))
+    elif all(finding.rule != QUALITY_LOSS.name for finding in outcome.findings):
+        errors = {plan.stored_name(plan.layers[layer.layer]): layer.own_error for layer in measured.drift}
+        outcome.findings += QUALITY_LOSS.over(
+            Case(name, f"is {error:.0%} off the source's output when given its input", error, limit, badness=error)
+            for name, error in errors.items()
+            if error > limit
+        )
 
 
 def _losses(divergence: Divergence, how: str, layers: list[str], limits: QualitySettings) -> Iterator[Finding]:

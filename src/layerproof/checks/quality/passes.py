@@ -23,6 +23,7 @@ class Measured:
     weights_only: Divergence
     with_activations: Divergence | None  # None if no input is quantised
     drift: list[LayerDrift]
+    embedding_error: float  # of the first layer's input
     fits: list[InputFit]
     idle: tuple[str, ...]  # weights that the text never reached
 
@@ -49,8 +50,12 @@ def measure(streamed: StreamedModel, windows: torch.Tensor, source: SourcePass, 
     activations = streamed.tap = Activations(scaled)
     own_outputs: list[torch.Tensor] = []
     drift: list[LayerDrift] = []
+    embedding_error = 0.0
 
     def before(layer: int, hidden: torch.Tensor, rerun: Rerun) -> None:
+        nonlocal embedding_error
+        if layer == 0:
+            embedding_error = _error(hidden, source.hidden(0, device))
         activations.mode = Mode.LEAVE
         own_outputs.append(rerun(source.hidden(layer, device)))
         activations.mode = Mode.MEASURE  # on unrounded inputs, so that one bad scale does not implicate the next
@@ -65,7 +70,7 @@ def measure(streamed: StreamedModel, windows: torch.Tensor, source: SourcePass, 
         activations.mode = Mode.ROUND
         logits = forced_pass(streamed, windows, "quality: with activations")
         with_activations = diverge(source.logits(), logits, truth)
-    return Measured(weights_only, with_activations, drift, activations.fits(), streamed.idle_weights())
+    return Measured(weights_only, with_activations, drift, embedding_error, activations.fits(), streamed.idle_weights())
 
 
 def _error(hidden: torch.Tensor, wanted: torch.Tensor) -> float:

@@ -15,6 +15,7 @@ from layerproof.cache import cache_key
 from layerproof.checkpoint.content import digest
 from layerproof.checkpoint.model import Checkpoint, open_folder
 from layerproof.checkpoint.selection import companions
+from layerproof.errors import CannotRunError
 from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.teacher import forced_pass
 
@@ -76,6 +77,8 @@ def _record(streamed: StreamedModel, windows: torch.Tensor, folder: Path) -> Non
         before=lambda layer, hidden, _: save("hidden.0", hidden) if layer == 0 else None,
         after=lambda layer, hidden: save(f"hidden.{layer + 1}", hidden),
     )
+    if logits.isnan().any():
+        raise CannotRunError("the source's own logits hold NaN, so nothing can be held against it; check it by itself")
     save("logits", logits)
     (folder / _DIGEST).write_text(_digest(folder))
 

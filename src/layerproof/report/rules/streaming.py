@@ -54,7 +54,7 @@ QUALITY_LOSS = Rule(
     name="quality-loss",
     severity="error",
     blame="checkpoint",
-    summary="The model's predictions are too far from its source's.",
+    summary="The model's predictions, or one layer's outputs, are too far from its source's.",
     why="Healthy NVFP4 moves them by a few tenths of a nat at most. Far beyond that, it is another model.",
     hint="Start with the layers named, and check that --source is the model that was quantised.",
 )
