@@ -33,6 +33,16 @@ def test_the_baseline_is_the_same_models_last_pass():
     assert [(change.kind, change.what) for change in changes.items] == [("new", "error nan-block-scale")]
 
 
+def test_a_trainers_new_step_is_compared_with_the_last_that_passed_beside_it():
+    def step(path):
+        return kept(stage("structure"), model=ModelIdentity(id=path))
+
+    first = step("/exports/a/step-900")
+    assert [step(other).changes for other in ("/exports/b/step-950", "org/m-1", "org/m-2")] == [None] * 3
+    assert step("/exports/a/step-1000").changes.run == first.run
+    assert step("/exports/a/step-900").changes.run == first.run
+
+
 def test_a_quicker_pass_does_not_displace_one_that_checked_as_much():
     full = kept(stage("structure"), stage("projections"))
     quick = kept(stage("structure"))

@@ -2,8 +2,11 @@
 
 import contextlib
 import logging
+import re
+from collections.abc import Callable
 from datetime import UTC
 from pathlib import Path
+from string import digits
 
 from layerproof.errors import UsageError
 from layerproof.home import home
@@ -40,17 +43,29 @@ def keep(report: Report, out: Path | None) -> Path | None:
 
 
 def last_pass(report: Report) -> Report | None:
-    """The model's latest pass that ran every stage that `report` did; failing that, the one that ran most of them.
+    """The model's own; or, since a trainer writes each step to a new folder, that of another step beside it."""
+    model = report.model.id
+    if own := _best_pass(report, runs_of(model), lambda _: True):
+        return own
+    series = model.rstrip(digits)
+    if series == model or not Path(model).is_absolute():
+        return None
+    word = "".join(re.findall("[a-z]+", Path(series).name.lower())[-1:])  # in the key of each, so few are opened
+    return _best_pass(report, _runs(f"*{word}*" if word else "*"), lambda other: other.rstrip(digits) == series)
+
+
+def _best_pass(report: Report, runs: list[Path], is_kin: Callable[[str], bool]) -> Report | None:
+    """The latest pass that ran every stage that `report` did; failing that, the one that ran most of them.
 
     Otherwise a quick `inspect` would displace last night's full run as the baseline.
     """
     wanted = stages_run(report)
     best, shared = None, 0
-    passes = [folder for folder in runs_of(report.model.id) if folder.name.endswith("-pass")]
+    passes = [folder for folder in runs if folder.name.endswith("-pass")]
     for folder in passes[:PASSES_SEARCHED]:
         with contextlib.suppress(UsageError):  # damaged, half written, or from a later release
             earlier = load_report(folder)
-            if earlier.run != report.run and len(wanted & stages_run(earlier)) > shared:
+            if earlier.run != report.run and is_kin(earlier.model.id) and len(wanted & stages_run(earlier)) > shared:
                 best, shared = earlier, len(wanted & stages_run(earlier))
         if shared == len(wanted):
             break
