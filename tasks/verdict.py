@@ -50,7 +50,7 @@ def _conclude(settings: Settings, steps: Sequence[Step[Any]], model: str | None)
     report = _report(settings, steps, model)
     ending = Ending(report, keep(report, settings.out))
     try:
-        # The UI lists the newest artifact first.
+        # The UI's page of all artifacts lists the newest first. A run's own tab goes by their random ids.
         for page in reversed(pages(report)):
             create_markdown_artifact(page.markdown, key=page.key, description=page.description)
     except Exception as error:

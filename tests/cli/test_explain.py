@@ -25,3 +25,8 @@ def test_a_rule_is_explained_however_it_is_typed(capsys):
 def test_an_unknown_rule_gets_the_nearest(capsys):
     assert run(["explain", "missing-exprt"]) == 2
     assert "Did you mean 'missing-expert'?" in capsys.readouterr().err
+
+
+def test_part_of_a_name_gets_the_rules_that_have_it(capsys):
+    assert run(["explain", "nibble"]) == 2
+    assert capsys.readouterr().err.endswith("Choose from: nibbles-swapped.\n")

@@ -35,7 +35,8 @@ def explain(
 def _find(typed: str) -> Rule:
     name = typed.strip().lower().replace("_", "-")
     if name not in catalogue():
-        raise UsageError(f"There is no rule '{typed}'. {suggest(name, catalogue())}")
+        alike = [rule for rule in catalogue() if name in rule]
+        raise UsageError(f"There is no rule '{typed}'. {suggest(name, alike or catalogue())}")
     return catalogue()[name]
 
 

@@ -46,7 +46,9 @@ class Flags:
 @dataclass(kw_only=True)
 class DeviceFlags(Flags):
     device: Annotated[str | None, Parameter(help="auto, cpu, cuda or cuda:N.")] = None
-    linear_kernel: Annotated[str | None, Parameter(help="The NVFP4 linear kernel: a built-in name, a kernels repo, a folder or a module.")] = None
+    linear_kernel: Annotated[
+        str | None, Parameter(help="The NVFP4 linear kernel: a built-in name, a kernels repo, a folder or a module.")
+    ] = None
 
 
 @dataclass(kw_only=True)
