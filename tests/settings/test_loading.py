@@ -39,6 +39,7 @@ def test_files_as_people_save_them(config, encoding):
     [
         ("generation: {max_new_token: 3}", "generation: unknown key 'max_new_token'. Did you mean 'max_new_tokens'"),
         ("rules: {nan-blok-scale: ignore}", "Did you mean 'nan-block-scale'"),
+        ("rules: {missing-mtp: off}", "rules.missing-mtp: Input should be 'ignore'"),
         ("device: gpu", "not auto, cpu, cuda or cuda:N"),
         ("targets: [vllm]", "ENGINE:GPU"),
         ("stages: []", "stages"),

@@ -1,5 +1,6 @@
 """What a quantisation config says about the layers, in either dialect and from either file."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ class Scheme(NamedTuple):
     static_inputs: bool = False  # its inputs are quantised with a stored scale
     group_size: int | None = None
     algorithm: str = ""  # ModelOpt's quant_algo
+    tile: tuple[int, int] | None = None  # the rows and columns under one FP8 scale
 
 
 PLAIN = Scheme(Format.PLAIN)
@@ -36,6 +38,7 @@ class Declaration:
     experts: Scheme | None = None  # moe_quant_algo
     algorithm: str = ""
     kv_cache: str | None = None
+    fp8_tile: tuple[int, int] | None = None  # weight_block_size
 
     def scheme_of(self, names: Sequence[str], *, is_expert: bool) -> Scheme | None:
         """Of the linear layer with these spellings, were it not excluded."""
@@ -80,6 +83,7 @@ def read_declaration(file: str, table: Mapping[str, Any]) -> Declaration:
         experts=_scheme(experts, {}) if experts else None,
         algorithm=algorithm,
         kv_cache=_kv_cache(table),
+        fp8_tile=None if is_modelopt else _fp8_tile(table),
     )
 
 
@@ -106,7 +110,7 @@ def _group(name: str, group: Any) -> tuple[NameList, Scheme]:
         case _:
             format = Format.UNSUPPORTED if weights else Format.PLAIN
     static = bool(inputs) and inputs.get("dynamic") is not True  # "local" still has a stored global scale
-    return NameList(_names(group, "targets")), Scheme(format, static, size)
+    return NameList(_names(group, "targets")), Scheme(format, static, size, tile=_fp8_tile(weights))
 
 
 def _kv_cache(table: Mapping[str, Any]) -> str | None:
@@ -115,6 +119,15 @@ def _kv_cache(table: Mapping[str, Any]) -> str | None:
             return algorithm.upper()
         case {"num_bits": bits}:
             return "FP8" if bits == 8 else "NVFP4"
+    return None
+
+
+def _fp8_tile(table: Mapping[str, Any]) -> tuple[int, int] | None:
+    if table.get("strategy") == "channel":
+        return 1, sys.maxsize
+    match table.get("weight_block_size") or table.get("block_structure"):
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            return rows, columns
     return None
 
 

@@ -22,10 +22,15 @@ MARKERS = {
 }
 
 
+def nested_text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The language model's table in a multimodal config; empty if there is none."""
+    tables = (config.get(key) for key in ("text_config", "llm_config", "language_config"))
+    return next((table for table in tables if isinstance(table, dict)), {})
+
+
 def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """That table of config.json, wherever vLLM would find it; empty if there is none."""
-    text = config.get("text_config")
-    nested = text.get("quantization_config") if isinstance(text, dict) else None
+    nested = nested_text_config(config).get("quantization_config")
     tables = (config.get("quantization_config"), nested, config.get("compression_config"))
     return next((table for table in tables if table and isinstance(table, dict)), {})
 

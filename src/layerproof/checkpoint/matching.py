@@ -63,6 +63,8 @@ def match(ours: list[Weight], undecodable: list[Weight], source: Checkpoint) -> 
     for matrix in ours:
         role = _role(matrix)
         same = by_name.get(matrix.name) or theirs.get(role)
+        if same is None and role.part == "lm_head":  # a quantiser may write out the head that the source ties
+            same = theirs.get(role._replace(part="embed_tokens"))
         parts = (whole(same),) if same else _joined(role, theirs) or _split(role, by_role, theirs, interleaved)
         if not parts:
             matching.unmatched.append(matrix.name)

@@ -8,10 +8,11 @@ from functools import cached_property, partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from layerproof.checkpoint.dialects import foreign_dialect
+from layerproof.checkpoint.dialects import foreign_dialect, nested_text_config
 from layerproof.checkpoint.files import Files, LocalFiles, is_lfs_pointer, read_json
 from layerproof.checkpoint.header import MAX_TENSORS, BadHeaderError, CutHeaderError, Header, read_header
 from layerproof.checkpoint.names import module_of, natural_order
+from layerproof.checkpoint.selection import weight_files
 from layerproof.checkpoint.tensors import StoredTensor
 from layerproof.checkpoint.weights import Format, Weight, group_weights
 
@@ -66,8 +67,7 @@ class Checkpoint:
     @property
     def text_config(self) -> dict[str, Any]:
         """The language model's config, which a multimodal model nests."""
-        nested = self.config.get("text_config")
-        return self.config | nested if isinstance(nested, dict) else self.config
+        return self.config | nested_text_config(self.config)
 
     @cached_property
     def foreign_dialect(self) -> str | None:
@@ -168,7 +168,7 @@ def _read_index(checkpoint: Checkpoint) -> dict[str, str] | None:
 
 def _without_index(files: Files) -> set[str]:
     """The files at the top of the folder, and those that their numbering says should be there."""
-    names = {name for name in files.sizes if name.endswith(".safetensors") and "/" not in name}
+    names = set(weight_files(files.sizes, ()))
     series = {(match[1], len(match[2]), match[3]) for match in map(_NUMBERED.fullmatch, names) if match}
     for stem, digits, total in series:
         numbered = [f"{stem}-{number:0{digits}}-of-{total}.safetensors" for number in range(int(total) + 1)]

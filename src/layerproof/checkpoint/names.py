@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 # Leading parts that wrap a language model without saying anything about the tensor.
 WRAPPERS = frozenset({"model", "language_model", "text_model", "transformer", "backbone", "gpt_neox", "decoder"})
+WRAPPERS |= {"llm", "language", "thinker"}
 
 # Native spellings, and what transformers calls the same thing.
 SYNONYMS = {

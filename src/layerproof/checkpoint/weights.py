@@ -164,6 +164,11 @@ SUFFIXES: dict[str, tuple[str, Dialect | None]] = {
     "weight_quantizer._svdquant_lora_a": ("lora_a", None),
     "weight_quantizer._svdquant_lora_b": ("lora_b", None),
 }
+# The codes, the block scales, the global scale and the input scale of an NVFP4 weight.
+NVFP4_SUFFIXES = {
+    Dialect.MODELOPT: ("weight", "weight_scale", "weight_scale_2", "input_scale"),
+    Dialect.COMPRESSED_TENSORS: ("weight_packed", "weight_scale", "weight_global_scale", "input_global_scale"),
+}
 _ENDINGS = {f".{suffix}": meaning for suffix, meaning in SUFFIXES.items()}
 _ENDINGS |= {f"_proj_{suffix}": meaning for suffix, meaning in SUFFIXES.items()}
 _ENDINGS |= {"_proj": ("data", None), "_proj_blocks": ("data", None)}
@@ -183,7 +188,13 @@ def group_weights(tensors: Iterable[StoredTensor]) -> dict[str, Weight]:
         parts.setdefault(module, {})[field] = tensor
         if dialect is not None and (field == "global_scale" or module not in dialects):
             dialects[module] = dialect
-    return {name: _weight(name, fields, dialects.get(name)) for name, fields in parts.items()}
+    weights = {name: _weight(name, fields, dialects.get(name)) for name, fields in parts.items()}
+    # Signed bytes alone could be any format. Beside MXFP4 weights stored so, they are one that has lost its scales.
+    mxfp4_dtypes = {weight.data.dtype for weight in weights.values() if weight.data and weight.format is Format.MXFP4}
+    for name, weight in weights.items():
+        if weight.format is Format.UNSUPPORTED and [tensor.dtype for tensor in weight.tensors] == ["I8"]:
+            weights[name] = replace(weight, format=Format.MXFP4) if "I8" in mxfp4_dtypes else weight
+    return weights
 
 
 def owner_of(tensor: str) -> str:
@@ -197,9 +208,10 @@ def _split(name: str, tensors: dict[str, StoredTensor]) -> tuple[str, str, Diale
     for ending in (usual,) if usual in _ENDINGS else _ENDINGS:
         if name.endswith(ending):
             return name.removesuffix(ending.removeprefix("_proj")), *_ENDINGS[ending]
-    weight = tensors.get(f"{module}.weight")
-    if leaf == "scale" and weight is not None and weight.dtype not in WIDE_FLOATS:  # DeepSeek's own spelling
-        return module, "scales", None
+    if leaf == "scale" and name in tensors:  # DeepSeek's own spelling; other families have parameters of that name
+        weight, scale = tensors.get(f"{module}.weight"), tensors[name]
+        if scale.dtype == "F8_E8M0" or (weight.dtype not in WIDE_FLOATS if weight else len(scale.shape) == 2):
+            return module, "scales", None
     return name, "data", None
 
 

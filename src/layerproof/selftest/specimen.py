@@ -11,16 +11,10 @@ from safetensors.torch import load, save_file
 
 from layerproof.checkpoint.model import CONFIG, INDEX, QUANT_CONFIG, SINGLE_FILE, open_folder
 from layerproof.checkpoint.names import role_of
-from layerproof.checkpoint.weights import Dialect
+from layerproof.checkpoint.weights import NVFP4_SUFFIXES, Dialect
 from layerproof.nvfp4.codec import Packed, decode, encode
 
 SHARDS = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
-
-# By the fields of `Packed`.
-SUFFIXES = {
-    Dialect.MODELOPT: ("weight", "weight_scale", "weight_scale_2", "input_scale"),
-    Dialect.COMPRESSED_TENSORS: ("weight_packed", "weight_scale", "weight_global_scale", "input_global_scale"),
-}
 
 
 class End(IntEnum):
@@ -42,7 +36,7 @@ class Specimen:
         self.tensors = load((healthy / SINGLE_FILE).read_bytes())
         self.weights = [weight for module in checkpoint.modules.values() for weight in module]  # before any fault
         self.dialect = next(weight.dialect for weight in self.weights if weight.dialect)
-        self.codes, self.scales, self.global_scale, self.input_scale = SUFFIXES[self.dialect]
+        self.codes, self.scales, self.global_scale, self.input_scale = NVFP4_SUFFIXES[self.dialect]
         self.is_written = False
 
     def sites(self, part: str) -> list[str]:
@@ -76,7 +70,7 @@ class Specimen:
         self.tensors[f"{name}.{suffix}"] *= factor if self.dialect is Dialect.MODELOPT else 1 / factor
 
     def values(self, name: str) -> torch.Tensor:
-        codes, scales, stored = (self.tensors[f"{name}.{suffix}"] for suffix in SUFFIXES[self.dialect][:3])
+        codes, scales, stored = (self.tensors[f"{name}.{suffix}"] for suffix in NVFP4_SUFFIXES[self.dialect][:3])
         return decode(Packed(codes, scales, self._converted(float(stored))))
 
     def quantise(self, name: str, values: torch.Tensor, global_scale: float | None = None) -> None:
@@ -86,7 +80,8 @@ class Specimen:
         stored = torch.full_like(self.tensors[f"{model}.{self.global_scale}"], self._converted(packed.global_scale))
         inputs = self.tensors[f"{model}.{self.input_scale}"]
         self.take(name)
-        self.put(name, dict(zip(SUFFIXES[self.dialect], (packed.codes, packed.scales, stored, inputs), strict=True)))
+        tensors = packed.codes, packed.scales, stored, inputs
+        self.put(name, dict(zip(NVFP4_SUFFIXES[self.dialect], tensors, strict=True)))
 
     def dequantise(self, name: str) -> None:
         values = self.values(name).bfloat16()

@@ -1,6 +1,6 @@
 """Reading settings from a profile or a YAML file, with flags on top."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,12 +30,21 @@ def parse(kind: type[Model], data: Mapping[str, Any], *, origin: str) -> Model:
     except ValidationError as error:
         problems = []
         for problem in error.errors():
-            where = ".".join(part for part in problem["loc"] if isinstance(part, str) and part.isidentifier())
+            where = ".".join(_keys(data, problem["loc"]))
             what = problem["msg"].removeprefix("Value error, ")
             if problem["type"] != "value_error" and not isinstance(problem["input"], dict | list):
                 what += f", not {problem['input']!r}"
             problems.append(f"{where}: {what}" if where else what)
         raise UsageError(f"Bad setting in {origin}: {'; '.join(problems)}") from None
+
+
+def _keys(data: Any, location: tuple[int | str, ...]) -> Iterator[str]:
+    """The keys that lead to a value, without the names that pydantic gives the members of a union."""
+    for part in location:
+        is_key = isinstance(data, Mapping) and part in data
+        data = data[part] if is_key else None
+        if isinstance(part, str) and (is_key or part.isidentifier()):
+            yield part
 
 
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:

@@ -52,6 +52,76 @@ def test_no_recipe_excuses_a_wrong_global_scale(run, edited, model, part, factor
     assert rules_naming(outcome, name) == {"global-scale-off"}
 
 
+@pytest.mark.parametrize(
+    ("change", "culprit"),
+    [
+        (lambda t: t[f"{LAYER}.input_layernorm.weight"][5].mul_(3), "input_layernorm"),
+        (lambda t: t[f"{LAYER}.input_layernorm.weight"][:16].zero_(), "input_layernorm"),
+        (lambda t: t[f"{LAYER}.input_layernorm.weight"][:16].neg_(), "input_layernorm"),
+        (lambda t: t[f"{LAYER}.self_attn.q_proj.weight"][:, 8].zero_(), "self_attn.q_proj"),
+        (lambda t: t[f"{LAYER}.mlp.up_proj.weight_scale"].view(torch.uint8)[7].sub_(24), "mlp.up_proj"),
+        (lambda t: t[f"{DOWN}.weight_scale"].view(torch.uint8)[:, 2].sub_(16), "mlp.down_proj"),
+    ],
+    ids=["norm tripled", "norm zeroed", "norm negated", "columns zeroed", "row shrunk", "columns shrunk"],
+)
+def test_awqs_fitted_factors_excuse_no_channel(run, edited, device, change, culprit):
+    outcome = run(edited("llama-modelopt-awq", change), "llama-bf16", device=device)
+    assert rules_naming(outcome, f"{LAYER}.{culprit}") == {"awq-factors-mismatch"}
+
+
+def test_awqs_factors_may_not_be_a_little_off_in_many_channels(run, edited):
+    def ripple(tensors):
+        tensors[f"{LAYER}.input_layernorm.weight"] *= torch.tensor([0.7, 1, 1, 1.3]).repeat(32)
+
+    outcome = run(edited("llama-modelopt-awq", ripple), "llama-bf16")
+    assert rules_naming(outcome, f"{LAYER}.input_layernorm") == {"awq-factors-mismatch"}
+
+
+@pytest.mark.parametrize("offset", [0, 1], ids=["times w", "times 1 + w"])
+def test_awq_is_judged_by_the_reading_of_norms_that_fits_the_whole_model(run, edited, offset):
+    def fold(tensors):
+        for name in [name for name in tensors if "post_attention" in name]:
+            tensors[name] = (tensors[name].float() + offset) * 2 - offset
+            for part in ("gate_proj", "up_proj"):
+                scale_globally(tensors, f"{name.rpartition('.post')[0]}.mlp.{part}", 0.5)
+
+    def and_damage(tensors):
+        fold(tensors)
+        scale_globally(tensors, DOWN, 2 / 3 if offset else 4 / 3)  # what the other reading would cancel
+
+    sound, damaged = (edited("llama-ct", change, model_type="unheard_of") for change in (fold, and_damage))
+    assert_all_compared(run(sound, "llama-bf16", projections={"recipe": "awq"}))
+    outcome = run(damaged, "llama-bf16", projections={"recipe": "awq"})
+    assert rules_naming(outcome, DOWN) == {"global-scale-off"}
+
+
+@pytest.mark.parametrize(
+    ("family", "part"), [("qwen3-moe", "self_attn.k_norm.weight"), ("deepseek-v3", "mlp.gate.e_score_correction_bias")]
+)
+def test_awq_excuses_no_vector_that_it_cannot_fold_into(run, edited, family, part):
+    model = edited(f"{family}-ct", lambda t: t[f"{LAYER}.{part}"].add_(1))
+    [finding] = run(model, f"{family}-bf16", projections={"recipe": "awq"}).findings
+    assert (finding.rule, finding.tensors) == ("plain-tensor-differs", [f"{LAYER}.{part}".removesuffix(".weight")])
+
+
+@pytest.mark.parametrize("part", ["attn.attn_sink", "attn.compressor.ape", "ffn.gate.bias", "hc_ffn_fn"])
+def test_a_lost_parameter_is_an_error_whatever_it_is_called(run, edited, part):
+    outcome = run(edited("deepseek-v4-modelopt", lambda t: t.pop(f"{LAYER}.{part}")), "deepseek-v4-bf16")
+    assert rules_naming(outcome, f"{LAYER}.{part}") == {"missing-from-checkpoint"}
+
+
+def test_a_written_out_head_is_compared_with_the_embedding_that_it_is_tied_to(run, edited):
+    def with_head(change):
+        return edited("llama-ct", lambda t: t.update({"lm_head.weight": change(t["model.embed_tokens.weight"])}))
+
+    assert_all_compared(run(with_head(torch.clone), "llama-bf16"))
+    assert rules_naming(run(with_head(torch.flipud), "llama-bf16"), "lm_head") == {"plain-tensor-differs"}
+
+
+def test_a_source_in_nvfp4_vouches_for_no_layout(run):
+    assert any("may share a fault" in gap.why for gap in run("llama-ct", "llama-modelopt").not_checked)
+
+
 FAULTS = {
     "nibbles-swapped": lambda t: codes(t, DOWN).copy_(codes(t, DOWN) >> 4 | codes(t, DOWN) << 4),
     "scales-swizzled": lambda t: t.update({f"{DOWN}.weight_scale": swizzle(t[f"{DOWN}.weight_scale"])}),
@@ -95,7 +165,8 @@ def test_a_wrong_source_is_one_finding(run, edited):
         for tensor in tensors.values():
             tensor += torch.randn(tensor.shape) * tensor.abs().mean() * 0.02
 
-    for source in ("qwen3-moe-bf16", edited("llama-bf16", fine_tune)):
+    turned = edited("llama-bf16", lambda t: t.update({n: w.T if w.ndim == 2 else w[:8] for n, w in t.items()}))
+    for source in ("qwen3-moe-bf16", edited("llama-bf16", fine_tune), turned):
         assert [finding.rule for finding in run("llama-ct", source).findings] == ["wrong-source"]
 
 

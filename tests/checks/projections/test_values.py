@@ -101,3 +101,8 @@ def test_marlin_flushes_subnormal_scales(run, edited, rows, settings, config, se
 
 def test_a_weight_that_cannot_be_decoded_leaves_the_stage_unfinished(run, edited):
     assert DOWN in run(edited("llama-ct", lambda t: t.pop(f"{DOWN}.weight_scale"))).unfinished
+
+
+def test_integer_tables_and_attention_masks_may_hold_huge_numbers(run, edited):
+    extra = {"model.hashes": torch.full((4, 4), 2**40), "model.layers.0.self_attn.masked_bias": torch.tensor(-1e9)}
+    assert verdicts(run(edited("llama-ct", lambda t: t.update(extra)))) == set()

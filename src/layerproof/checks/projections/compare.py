@@ -47,7 +47,7 @@ def row_sums(weight: Weight, loaded: Loaded, ours: torch.Tensor, theirs: torch.T
     offset_gain = ours.new_ones(len(ours))
     if fit is Fit.ELEMENTS:
         offset_gain = _median((1 + ours) / (1 + theirs)).expand(len(ours))
-    factor, theirs = _fitted(ours, theirs, fit)
+    factor, theirs = fitted(ours, theirs, fit)
     difference = ours - theirs
     signal, error = _block_energies(theirs), _block_energies(difference)  # [rows, blocks]
     if weight.format is Format.PLAIN:
@@ -86,7 +86,7 @@ def agreement(table: NDArray[np.float32], columns: int) -> Agreement:
     )
 
 
-def _fitted(ours: torch.Tensor, theirs: torch.Tensor, fit: Fit) -> tuple[torch.Tensor | float, torch.Tensor]:
+def fitted(ours: torch.Tensor, theirs: torch.Tensor, fit: Fit) -> tuple[torch.Tensor | float, torch.Tensor]:
     """The source with the positive factors that bring it nearest to ours, and each row's typical factor."""
     if fit is Fit.NONE:
         return 1.0, theirs
@@ -100,8 +100,8 @@ def _fitted(ours: torch.Tensor, theirs: torch.Tensor, fit: Fit) -> tuple[torch.T
         if fit is not Fit.COLUMNS:
             rows = products @ columns / (squares @ columns.square())
             rows = torch.where(rows > 0, rows, _median(rows.where(rows > 0, torch.nan)))  # never excuse a zeroed row
-    fitted = theirs * rows[:, None] * columns
-    return rows * _median(columns), torch.where(fitted.any(), fitted, theirs)
+    nearest = theirs * rows[:, None] * columns
+    return rows * _median(columns), torch.where(nearest.any(), nearest, theirs)
 
 
 def _median(values: torch.Tensor) -> torch.Tensor:

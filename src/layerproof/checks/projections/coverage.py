@@ -48,8 +48,11 @@ def coverage_gaps(plan: Plan, measured: Measured, settings: Settings) -> Iterato
     elif not any(reading.agreement for _, reading in measured):
         yield NotChecked(what=layout, why="nothing could be compared with this source")
     elif plan.recipe is Recipe.AWQ:
-        what = "single values of norms, and the gain of projections outside the usual attention and MLP"
+        what = "the gains of projections outside the usual attention and MLP, or beside fused ones, and of biases"
         yield NotChecked(what=what, why="AWQ changes them by factors that it does not store; see the quality stage")
+    if copies := sum(item.source[0].weight.format is Format.NVFP4 for item, reading in measured if reading.agreement):
+        why = "the source holds them in NVFP4 too, and may share a fault; give the model that was quantised"
+        yield NotChecked(what=f"nibble order and scale layout of {copies:,} projections", why=why)
     if left_out := sum(reading.kernel is None for reading in nvfp4):
         yield NotChecked(
             what=f"the linear kernel on {left_out:,} of {len(nvfp4):,} NVFP4 projections",

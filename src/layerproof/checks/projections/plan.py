@@ -1,6 +1,7 @@
 """What each layer's task has to measure. Made from headers alone, and small enough to send to another machine."""
 
 import math
+import re
 import uuid
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -18,7 +19,11 @@ from layerproof.checks.projections.limits import Limits, limits_for
 from layerproof.settings import Settings
 
 # AWQ folds a layer's input factors into the rows of the projection before it, which none of these ever is.
-ROWS_UNTOUCHED = frozenset({"q_proj", "k_proj", "o_proj", "gate_proj", "down_proj"})
+ROWS_UNTOUCHED = frozenset({"q_proj", "k_proj", "o_proj", "gate_proj", "down_proj", "gate", "router"})
+# A projection whose column factors are folded into the rows of another, unless they are stored.
+FOLDED_INTO = {"o_proj": "v_proj", "down_proj": "up_proj"}
+FOLDED_FROM = {before: after for after, before in FOLDED_INTO.items()}
+PLAIN_NORMS = re.compile(r"(llama|mistral|mixtral|qwen2|qwen3_vl|deepseek_v|glm4)\w*|qwen3(_moe)?|phi3|kimi_k2")
 
 
 class Fit(Enum):
@@ -70,6 +75,7 @@ class LayerJob:
     digest: str | None  # of the module's content, if sharding has read it already
     tensors: list[StoredTensor]
     source_tensors: list[StoredTensor]
+    plain_norms: bool  # its norms are known to multiply by w, where some families' multiply by 1 + w
 
     def __repr__(self) -> str:
         return f"LayerJob({self.module!r})"
@@ -101,10 +107,10 @@ def plan_layers(checkpoint: Checkpoint, source: Checkpoint | None, settings: Set
 
 def _job(plan: Plan, module: str, found: list[Weight]) -> LayerJob:
     pairs = plan.matching.pairs if plan.matching else {}
-    items = []
-    for matrix in found:
-        item = Item(matrix, role_of(matrix.name), pairs.get(matrix.name, ()))
-        items.append(item._replace(fit=_fit(item, plan)) if plan.recipe is Recipe.AWQ else item)
+    items = [Item(matrix, role_of(matrix.name), pairs.get(matrix.name, ())) for matrix in found]
+    if plan.recipe is Recipe.AWQ:
+        layer = {item.role: item.weight for item in items}
+        items = [item._replace(fit=_fit(item, layer, plan)) for item in items]
     weights = plan.checkpoint.modules[module]
     for tensor in (t for weight in weights for t in (weight.pre_quant_scale, weight.lora_a, weight.lora_b) if t):
         extras = matrices(Weight(tensor.name, Format.PLAIN, data=tensor))  # scanned, though the source has none
@@ -120,21 +126,33 @@ def _job(plan: Plan, module: str, found: list[Weight]) -> LayerJob:
         digest=plan.checkpoint.digests.get(module),
         tensors=tensors_of(plan.checkpoint, module),
         source_tensors=[plan.source.tensors[name] for name in sorted(theirs)] if plan.source else [],
+        plain_norms=bool(PLAIN_NORMS.fullmatch(str(plan.checkpoint.text_config.get("model_type")))),
     )
 
 
-def _fit(item: Item, plan: Plan) -> Fit:
-    weight = item.weight
+def _fit(item: Item, layer: dict[Role, Weight], plan: Plan) -> Fit:
+    weight, role = item.weight, item.role
     if item.is_plain:
         assert weight.data is not None
-        outside_layers = item.role.layer is None and not (item.is_vector and _head_is_quantised(plan.checkpoint))
+        outside_layers = role.layer is None and not (item.is_vector and _head_is_quantised(plan.checkpoint))
         if outside_layers or weight.data.dtype not in WIDE_FLOATS:
             return Fit.NONE
         if item.is_vector:
-            return Fit.ELEMENTS if any(word in weight.name for word in ("norm", "ln_", "bias")) else Fit.NONE
+            return Fit.ELEMENTS if _may_take_factors(role, layer) else Fit.NONE
+    after = layer.get(role.sibling(FOLDED_FROM.get(role.leaf, "")))
+    rows_untouched = role.leaf in ROWS_UNTOUCHED or (after is not None and after.pre_quant_scale is not None)
     if weight.pre_quant_scale is not None:  # the column factors are stored, so need no fitting
-        return Fit.NONE if item.role.leaf in ROWS_UNTOUCHED else Fit.ROWS
-    return Fit.COLUMNS if item.role.leaf in ROWS_UNTOUCHED else Fit.BOTH
+        return Fit.NONE if rows_untouched else Fit.ROWS
+    return Fit.COLUMNS if rows_untouched else Fit.BOTH
+
+
+def _may_take_factors(vector: Role, layer: dict[Role, Weight]) -> bool:
+    """A norm that may feed a projection, or the bias of such a norm or of a projection whose rows are rescaled."""
+    if vector.leaf == "bias":
+        return vector.part.removesuffix(".bias").rpartition(".")[2] not in ROWS_UNTOUCHED
+    if vector.leaf in ("q_norm", "k_norm"):  # DeepSeek-V4's q_norm comes before q_b_proj; others' come after q_proj
+        return vector.sibling("q_proj") not in layer
+    return any(word in vector.part for word in ("norm", "ln_", "bias"))
 
 
 def _head_is_quantised(checkpoint: Checkpoint) -> bool:

@@ -58,6 +58,7 @@ class Agreement(NamedTuple):
     misfits: Spots  # rows with a block, or in a plain tensor an element, that rounding cannot explain
     offset_gain: float = 1.0  # of 1 + w, which is what some families' norms multiply by
     diagnosis: Diagnosis | None = None
+    channels: Spots = Spots()  # under AWQ, the inputs whose factor is not undone by the tensor that feeds them
 
 
 class KernelReading(NamedTuple):

@@ -1,22 +1,27 @@
 """What the comparison with the source says against a checkpoint."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from layerproof.checkpoint.names import role_of
 from layerproof.checkpoint.recipe import Recipe
 from layerproof.checkpoint.weights import Format
-from layerproof.checks.projections.awq_gains import Compared, chain_of
+from layerproof.checks.projections.awq_gains import Compared, chain_of, feeder_of
 from layerproof.checks.projections.limits import WORST_BLOCK_DB
 from layerproof.checks.projections.plan import Fit, Item, Plan
-from layerproof.checks.projections.readings import Agreement, Reading
+from layerproof.checks.projections.readings import Agreement, Reading, Spots
 from layerproof.checks.projections.value_rules import Fault
 from layerproof.report.catalogue import catalogue
 from layerproof.report.findings import Case, Finding, Severity
 from layerproof.report.rules import projections as rules
 
 CALIBRATED = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".output_scale", ".k_bias", ".v_bias")
-UNEXPLAINED = (rules.SOURCE_DEVIATION, rules.PLAIN_TENSOR_DIFFERS, rules.SOURCE_SHAPE_MISMATCH)
+OUTER_MODULES = ("embed_tokens", "norm", "lm_head", "hc_head")
+# Learnt, though not called a weight. Anything else may be a buffer that loaders rebuild, such as inv_freq.
+PARAMETERS = re.compile(r"(_proj|norm|gate|router)[._]bias$|\.(sinks|position_bias|tid2eid|A_log|dt_bias|D)$|hc[._]")
+UNEXPLAINED = (rules.SOURCE_DEVIATION, rules.PLAIN_TENSOR_DIFFERS)
 
 
 def deviation(item: Item, reading: Reading, recipe: Recipe, compared: Compared) -> Fault | None:
@@ -63,6 +68,24 @@ def stray_blocks(sound: Sequence[tuple[Item, Agreement]], recipe: Recipe) -> Ite
         yield Fault(rules.DAMAGED_ROWS, Case(item.weight.name, detail, misfits.total, 0, misfits.total), severity)
 
 
+def unfolded_channels(sound: Sequence[tuple[Item, Agreement]]) -> Iterator[Fault]:
+    """Either end of a channel may be wrong. Where one tensor feeds several, their agreement tells which."""
+    items = {item.role: item for item, _ in sound}
+    fed: dict[str, list[tuple[str, Spots]]] = defaultdict(list)
+    for item, found in sound:
+        feeder = feeder_of(item, items)
+        if feeder or item.weight.pre_quant_scale:
+            fed[feeder.weight.name if feeder else ""].append((item.weight.name, found.channels))
+    for before, projections in fed.items():
+        misfits = [(name, channels) for name, channels in projections if channels.total]
+        blamed = [(name, before or "its pre_quant_scale", channels) for name, channels in misfits]
+        if before and len(misfits) == len(projections):
+            blamed = [(before, *misfits[0]), *(blamed if len(projections) == 1 else ())]
+        for name, partner, channels in blamed:
+            detail = f"and {partner} together differ from the source in {channels.told('channel')}"
+            yield Fault(rules.AWQ_FACTORS_MISMATCH, Case(name, detail, channels.total, 0, channels.total))
+
+
 def misshapen(plan: Plan) -> Iterator[Fault]:
     for name, (ours, theirs) in (plan.matching.misshapen if plan.matching else {}).items():
         rule = rules.WEIGHT_TRANSPOSED if ours == theirs[::-1] else rules.SOURCE_SHAPE_MISMATCH
@@ -79,13 +102,16 @@ def unpaired(plan: Plan) -> Iterator[Fault]:
     layers = config.get("num_hidden_layers")
     # Where some of ours found no pair either, the exporter has more likely renamed than lost them.
     renamed = {role_of(name)[:2] for name in unmatched}
+    kept = {(role.stack, role.part) for role in map(role_of, plan.matching.pairs)}  # as in other layers
     for weight in plan.matching.missing:
         role = role_of(weight.name)
         if role.leaf == "lm_head" and config.get("tie_word_embeddings", True):
             continue
         in_decoder = role.stack == "layers" and not (isinstance(layers, int) and (role.layer or 0) >= layers)
-        learnt = weight.data is not None and weight.data.name.endswith((".weight", "_proj", "_proj.bias"))
-        needed = learnt and (in_decoder or role.part in ("embed_tokens", "norm", "lm_head")) and role[:2] not in renamed
+        is_weight = weight.data is not None and weight.data.name.endswith((".weight", "_proj"))
+        learnt = is_weight or PARAMETERS.search(role.part) or (role.stack, role.part) in kept
+        is_served = in_decoder or (not role.stack and role.part.startswith(OUTER_MODULES))
+        needed = learnt and is_served and role[:2] not in renamed
         case = Case(weight.name, "is in the source but not in the checkpoint")
         yield Fault(rules.MISSING_FROM_CHECKPOINT, case, "error" if needed else "warning")
 
@@ -93,7 +119,7 @@ def unpaired(plan: Plan) -> Iterator[Fault]:
 def wrong_source(plan: Plan, compared: Compared, faults: Sequence[Fault]) -> Finding | None:
     """A quantiser copies the embeddings. If they differ, and most other things too, it did not read this source."""
     assert plan.source is not None and plan.matching is not None
-    differing = {fault.case.tensor for fault in faults if fault.rule in UNEXPLAINED}
+    differing = {fault.case.tensor for fault in faults if fault.rule in UNEXPLAINED} | plan.matching.misshapen.keys()
     weights = [item.weight for item, _ in compared.values()]
     names = [weight.name for weight in weights] + list(plan.matching.misshapen)
     if not names:

@@ -17,6 +17,7 @@ from layerproof.checkpoint.recipe import Recipe
 from layerproof.checkpoint.weights import Format
 from layerproof.checks.kernels.probe import probe
 from layerproof.checks.projections import limits
+from layerproof.checks.projections.awq_channels import with_channels
 from layerproof.checks.projections.batches import Slab, batches, read_ahead, slabs
 from layerproof.checks.projections.compare import agreement, row_sums, source_values
 from layerproof.checks.projections.diagnosis import Diagnostician
@@ -45,6 +46,8 @@ def sweep(device: torch.device, job: LayerJob, settings: ProjectionSettings, ker
     kernel = None if kernel_ref is None else load_linear_kernel(kernel_ref, device)
     with peak_memory(device) as peak:
         readings = list(_readings(job, settings, kernel, reader_for(device)))
+        if job.recipe is Recipe.AWQ:
+            readings = with_channels(job, readings, reader_for(device))
     return LayerResult.model_construct(
         module=job.module, readings=readings, peak_vram_gb=peak.bytes and peak.bytes / GB
     )

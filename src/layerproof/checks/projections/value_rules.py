@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from layerproof.checkpoint.tensors import WIDE_FLOATS
 from layerproof.checkpoint.weights import Format
 from layerproof.checks.projections.limits import ABSURD_IN_MATRIX, ABSURD_IN_VECTOR
 from layerproof.checks.projections.plan import Item
@@ -14,8 +15,11 @@ from layerproof.report.rules import projections as rules
 
 # A few flushed blocks are 28,672 times under the largest and do no harm. This share of a weight is another matter.
 RUINOUS_FLUSH = 0.25
+MASK = "masked_bias"  # GPT-J and GPT-NeoX store -1e9, which is -inf in FP16
 # Rows for padding and for unused tokens are zero in healthy vocabularies.
 VOCABULARIES = ("embed", "lm_head", "wte", "wpe")
+# Padding adds under a tenth of a matrix's rows, though more of a table that has only a few. Experts can die by halves.
+RUINOUS_ZERO_ROWS, FEW_ROWS = 0.25, 16
 
 
 class Fault(NamedTuple):
@@ -26,6 +30,8 @@ class Fault(NamedTuple):
 
 def unsound_values(item: Item, reading: Reading) -> Iterator[Fault]:
     name, values, nvfp4 = item.weight.name, reading.values, item.weight.format is Format.NVFP4
+    if item.is_plain and (item.role.leaf == MASK or (item.weight.data and item.weight.data.dtype not in WIDE_FLOATS)):
+        return  # tables of integers may hold any number
     if (bad := values.non_finite).total:
         rule = rules.NAN_BLOCK_SCALE if nvfp4 else rules.NON_FINITE_VALUES
         noun = "NaN block scale" if nvfp4 else "non-finite value"
@@ -41,7 +47,10 @@ def unsound_values(item: Item, reading: Reading) -> Iterator[Fault]:
 
 
 def zeros(item: Item, reading: Reading, *, peers_are_live: bool) -> Iterator[Fault]:
-    """`peers_are_live`: most tensors of its kind are not zero, so zero is not just how this family starts them."""
+    """`peers_are_live`: its like is not zero in some expert of its layer, or else in most tensors of its kind.
+
+    Zero may be how a family starts all its norms, and it may be what became of a few experts, but not of them all.
+    """
     name, values, found = item.weight.name, reading.values, reading.agreement
     if not values.zero_rows.total or not item.is_learnt_weight:
         return
@@ -49,6 +58,8 @@ def zeros(item: Item, reading: Reading, *, peers_are_live: bool) -> Iterator[Fau
         lost = found is not None and found.sqnr_db < math.inf
         if lost:
             yield Fault(rules.ZEROED_TENSOR, Case(name, "is all zeros, and the source's is not"))
+        elif item.role.expert is not None and found is None and not peers_are_live:
+            yield Fault(rules.ZEROED_TENSOR, Case(name, "is all zeros, as in every expert of its layer"))
         elif item.role.expert is not None:
             yield Fault(rules.DEAD_EXPERT, Case(name, "is all zeros" + ", as in the source" * bool(found)))
         elif found is None and (peers_are_live or not item.is_plain):
@@ -57,9 +68,13 @@ def zeros(item: Item, reading: Reading, *, peers_are_live: bool) -> Iterator[Fau
         if wiped := values.wiped_rows.total:
             detail = f"has {values.wiped_rows.told('zero row')} whose codes and scales contradict each other"
             yield Fault(rules.ZEROED_ROWS, Case(name, detail, wiped, 0, wiped), "error")
+            return
+        count, rows = values.zero_rows.total, item.weight.shape[0]
+        case = Case(name, f"has {values.zero_rows.told('zero row')} of {rows:,}", count, 0, count)
+        if item.role.expert is None and count > max(rows * RUINOUS_ZERO_ROWS, FEW_ROWS):
+            yield Fault(rules.ZEROED_ROWS, case, "error")
         elif not any(word in item.role.part for word in VOCABULARIES):
-            count = values.zero_rows.total
-            yield Fault(rules.ZEROED_ROWS, Case(name, f"has {values.zero_rows.told('zero row')}", count, 0, count))
+            yield Fault(rules.ZEROED_ROWS, case)
 
 
 def marlin_flush(item: Item, reading: Reading, *, fp16: bool) -> Iterator[Fault]:

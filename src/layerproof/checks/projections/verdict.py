@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from layerproof.checkpoint.weights import Format
 from layerproof.checks.projections import source_rules, value_rules
+from layerproof.checks.projections.awq_gains import with_norm_gains
 from layerproof.checks.projections.coverage import coverage_gaps, coverage_metrics
 from layerproof.checks.projections.plan import Item, Plan
 from layerproof.checks.projections.readings import LayerResult, Reading
@@ -53,9 +54,14 @@ def _value_faults(plan: Plan, measured: Measured, settings: Settings) -> Iterato
         if item.is_learnt_weight:
             live[item.is_vector].append(reading.values.amax != 0)
     mostly_live = {is_vector: statistics.fmean(kind) > 0.5 for is_vector, kind in live.items()}
+    with_live_experts = {item.role._replace(expert=None) for item, reading in measured if reading.values.amax}
     for item, reading in measured:
         yield from value_rules.unsound_values(item, reading)
-        yield from value_rules.zeros(item, reading, peers_are_live=mostly_live.get(item.is_vector, False))
+        if item.role.expert is None:
+            peers_are_live = mostly_live.get(item.is_vector, False)
+        else:
+            peers_are_live = item.role._replace(expert=None) in with_live_experts
+        yield from value_rules.zeros(item, reading, peers_are_live=peers_are_live)
         if served_by_marlin:
             yield from value_rules.marlin_flush(item, reading, fp16=fp16)
 
@@ -64,7 +70,7 @@ def _source_faults(plan: Plan, measured: Measured) -> tuple[list[Fault], list[Fi
     """Either the faults that the source shows, or the one finding that it is the wrong source."""
     if plan.matching is None:
         return [], []
-    compared = {item.role: (item, reading.agreement) for item, reading in measured if reading.agreement}
+    compared = with_norm_gains({item.role: (item, each.agreement) for item, each in measured if each.agreement})
     faults, sound = list(source_rules.misshapen(plan)), []
     for item, reading in measured:
         if reading.agreement is None or (reading.values.amax == 0 and item.is_learnt_weight):
@@ -76,6 +82,7 @@ def _source_faults(plan: Plan, measured: Measured) -> tuple[list[Fault], list[Fi
     if wrong := source_rules.wrong_source(plan, compared, faults):
         return [], [wrong]
     faults += source_rules.stray_blocks(sound, plan.recipe)
+    faults += source_rules.unfolded_channels(sound)
     faults += source_rules.unpaired(plan)
     return faults, []
 

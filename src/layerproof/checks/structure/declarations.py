@@ -1,5 +1,6 @@
 """Does what the quantisation config says of each linear layer match its tensors?"""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -84,6 +85,8 @@ def _contradictions(survey: Survey, weight: Weight) -> Iterator[tuple[Rule, str,
     meant = claims.scheme_of(weight.name)
     if meant is None:
         return
+    if detail := _other_tiles(weight, meant, declaration) if any(role.leaf in form for form in FORMS) else "":
+        yield rules.FORMAT_MISMATCH, detail, "error"
     if declaration.dialect is None and weight.format is not Format.NVFP4 and meant.format is Format.PLAIN:
         return  # FP8 or MXFP4 as in the source, on which such a config is silent
     read = {engine: claims.scheme_of(weight.name, engine) or meant for engine in ENGINE_NAMES}
@@ -108,6 +111,18 @@ def _contradictions(survey: Survey, weight: Weight) -> Iterator[tuple[Rule, str,
         yield EXCLUSION_MISREAD, detail, "error" if is_targeted and is_served else "warning"
     elif not is_plain and (detail := _other_format(weight, meant, declaration)):
         yield rules.FORMAT_MISMATCH, detail, "error"
+
+
+def _other_tiles(weight: Weight, scheme: Scheme, declaration: Declaration) -> str:
+    """Any grid of FP8 scales decodes to something. Engines take the grid from the config."""
+    tile = declaration.fp8_tile if scheme.format is Format.PLAIN else scheme.tile
+    if weight.format is not Format.FP8 or weight.defect or weight.scales is None or tile is None:
+        return ""
+    grid = tuple(math.ceil(size / side) for size, side in zip(weight.shape[-2:], tile, strict=True))
+    found = weight.scales.shape[len(weight.shape) - 2 :]
+    if (*found, 1, 1)[:2] == grid:
+        return ""
+    return f"has scales of {list(weight.scales.shape)}, but {declaration.file} makes them {list(grid)}"
 
 
 def _other_format(weight: Weight, scheme: Scheme, declaration: Declaration) -> str:

@@ -108,6 +108,10 @@ def duplicates(survey: Survey) -> Results:
 def unlisted_files(survey: Survey) -> Results:
     checkpoint = survey.checkpoint
     if checkpoint.index is None:
+        read = {*checkpoint.headers, *(damage.file for damage in checkpoint.damage)}
+        if others := sorted(name for name in checkpoint.files.sizes.keys() - read if name.endswith(".safetensors")):
+            why = "in a subfolder, or a second copy in Mistral's layout"
+            yield NotChecked(what=_some(others), why=why)
         return
     unlisted = sorted(
         name for name in checkpoint.files.sizes.keys() - checkpoint.index.values() if name.endswith(".safetensors")
@@ -118,7 +122,11 @@ def unlisted_files(survey: Survey) -> Results:
         yield rules.UNLISTED_FILE.at(message, [SINGLE_FILE], severity="error")
     yield from rules.UNLISTED_FILE.over(Case(name, "is not in the index") for name in unlisted if "/" not in name)
     if unlisted:
-        yield NotChecked(what=f"{len(unlisted):,} files, from {unlisted[0]}", why="the index does not name them")
+        yield NotChecked(what=_some(unlisted), why="not named by the index")
+
+
+def _some(files: list[str]) -> str:
+    return files[0] if len(files) == 1 else f"{len(files):,} files, from {files[0]}"
 
 
 def _holders(checkpoint: Checkpoint) -> dict[str, dict[str, StoredTensor]]:

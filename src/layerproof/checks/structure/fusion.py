@@ -67,8 +67,10 @@ def _unequal_scales(
         for readings in zip(*(scales.get(member.name, ()) for member in members), strict=False):
             total += 1
             values = [reading.multiplier for reading in readings]
-            # A scale that is wrong in itself has its own finding.
-            if all(reading.is_plausible for reading in readings) and max(values) > min(values) * (1 + SAME_WITHIN):
+            # A scale that is wrong in itself has its own finding. A dead expert's is not, but must be shared too.
+            sound = [each for each in readings if each.is_plausible or (are_experts and each.is_vanishing)]
+            is_comparable = len(sound) == len(readings) and any(each.is_plausible for each in sound)
+            if is_comparable and max(values) > min(values) * (1 + SAME_WITHIN):
                 odd = [reading for reading in reversed(readings) if values.count(reading.multiplier) == 1]
                 unequal.append((max(values) / min(values), [reading.name for reading in odd]))
     if not unequal:

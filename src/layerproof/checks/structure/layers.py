@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 from layerproof.checkpoint.names import Role, with_expert
 from layerproof.checks.structure.architecture import MAX_COUNT, Architecture
+from layerproof.checks.structure.families import MTP_PARTS
 from layerproof.checks.structure.survey import VISION, Results, Survey
 from layerproof.report.findings import Case, NotChecked
 from layerproof.report.rules import structure as rules
 
-# What makes a layer past the declared count an MTP layer, whether or not the config declares one.
-MTP_PARTS = ("eh_proj", "enorm", "hnorm")
 # A model whose layers have one of these norms ends with a norm too.
 PRE_NORMS = frozenset({"input_layernorm", "post_attention_layernorm", "ln_1", "norm"})
 
@@ -33,19 +32,10 @@ def layer_count(survey: Survey) -> Results:
         return
 
     present = survey.layers.get(survey.decoder, {})
-    mtp_parts: dict[int, set[str]] = {}
-    for role in survey.roles.values():
-        if role.part in MTP_PARTS and role.layer is not None and role.stack == survey.decoder:
-            mtp_parts.setdefault(role.layer, set()).add(role.part)
-    yield from rules.MISSING_WEIGHT.over(
-        Case(f"{present[number]}.{part}", "is absent from its MTP layer")
-        for number, parts in mtp_parts.items()
-        for part in MTP_PARTS
-        if part not in parts and f"{present[number]}.e_proj" not in survey.roles  # some have eh_proj in two halves
-    )
+    with_mtp = {role.layer for role in survey.roles.values() if role.part in MTP_PARTS and role.stack == survey.decoder}
     extra = [number for number in present if number >= declared + survey.architecture.mtp_layers]
     detail = f"lies past the {declared} layers that config.json declares"
-    yield from rules.UNEXPECTED_LAYER.over(Case(present[n], detail) for n in extra if n not in mtp_parts)
+    yield from rules.UNEXPECTED_LAYER.over(Case(present[n], detail) for n in extra if n not in with_mtp)
 
     if survey.architecture.mtp_layers and not any(map(survey.is_mtp, survey.roles.values())):
         name = f"{_stem(survey, survey.decoder)}.{declared}"
@@ -62,7 +52,7 @@ def expert_count(survey: Survey) -> Results:
         if role.expert is not None:
             holder = role._replace(expert=None, part=role.part.partition("experts")[0])
             groups.setdefault(holder, {}).setdefault(role.expert, name)
-    cases = []
+    cases, extra = [], []
     for holder, experts in groups.items():
         is_routed = (holder.stack == survey.decoder or survey.is_mtp(holder)) and not holder.part.endswith("_")
         peers = (other for key, other in groups.items() if (key.stack, key.part) == (holder.stack, holder.part))
@@ -71,7 +61,11 @@ def expert_count(survey: Survey) -> Results:
         sample = re.sub(r"(experts\.\d+).*", r"\1", next(iter(experts.values())))
         detail = f"is absent; its layer has {len(experts):,} of {count:,} experts"
         cases += [Case(with_expert(sample, n), detail) for n in range(min(count, MAX_COUNT)) if n not in experts]
+        detail = f"lies past the {count:,} experts that its layer can choose from"
+        chosen = max(count, _router_rows(survey, next(iter(experts.values()))))
+        extra += [Case(with_expert(sample, n), detail) for n in experts if n >= chosen and is_routed]
     yield from rules.MISSING_EXPERT.over(cases)
+    yield from rules.UNEXPECTED_LAYER.over(extra)
 
 
 def outer_modules(survey: Survey) -> Results:

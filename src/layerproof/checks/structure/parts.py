@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from layerproof.checkpoint.names import usual_spelling
+from layerproof.checkpoint.names import Role, role_of, usual_spelling
+from layerproof.checks.structure.families import against_family
 from layerproof.checks.structure.forms import against_forms
 from layerproof.checks.structure.survey import Results, Survey, graded
 from layerproof.checks.structure.tree import Node, peer_groups
@@ -28,7 +29,15 @@ def absent_parts(survey: Survey) -> Results:
         cases |= {case.tensor: (case, severity) for case, severity in _against_peers(survey, peers)}
         for case in (*_absent_norms(survey, peers), *against_forms(survey, path, peers)):
             cases[case.tensor] = case, "error"
+    witnessed = {role_of(name) for name, (_, severity) in cases.items() if severity == "error"}
+    cases |= {case.tensor: (case, "error") for case in against_family(survey) if not _is_told(case, witnessed)}
     yield from graded(MISSING_WEIGHT, cases.values())
+
+
+def _is_told(case: Case, witnessed: set[Role]) -> bool:
+    """Under another spelling, or with the module that should hold it."""
+    role = role_of(case.tensor)
+    return not witnessed.isdisjoint((role, role._replace(part=role.part.rpartition(".")[0])))
 
 
 def _against_peers(survey: Survey, peers: list[Node]) -> Iterator[tuple[Case, Severity]]:

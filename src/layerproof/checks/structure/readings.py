@@ -58,6 +58,10 @@ class Reading(NamedTuple):
         return self.kind.least_amax <= self.amax <= self.kind.most_amax
 
     @property
+    def is_vanishing(self) -> bool:
+        return self.is_valid and self.amax < self.kind.least_amax
+
+    @property
     def is_nvfp4_input(self) -> bool:
         return self.kind is INPUT and self.full_range == FULL_RANGE
 

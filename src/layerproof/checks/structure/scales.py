@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Hashable, Iterator
+from itertools import islice
 from statistics import median
 
-from layerproof.checkpoint.files import LocalFiles
-from layerproof.checkpoint.weights import Format
+from layerproof.checkpoint.names import FUSED_GROUPS
+from layerproof.checks.structure.glance import is_alive, typical_scale
 from layerproof.checks.structure.readings import GLOBAL, INPUT, KV, Reading
 from layerproof.checks.structure.survey import Results, Survey, graded
 from layerproof.report.findings import Case, Severity
@@ -22,14 +23,15 @@ TOO_FAR = 256
 FAR_ABOVE_FOR_INPUTS = 256
 FAR_ABOVE_FOR_DOWN_PROJ = 28_672
 FAR_BELOW_FOR_INPUTS = 128
-TOO_FAR_BELOW_FOR_INPUTS = 512
+TOO_FAR_FOR_INPUTS = 512
+# These read a norm's output, or an average of values made from one, which has no massive activations.
+STEADY_INPUTS = frozenset({"o_proj", "qkv_proj", "gate_up_proj", "q_b_proj", "kv_b_proj"}).union(*FUSED_GROUPS)
 RECIPROCAL_WITHIN = 10  # an outlier whose reciprocal is this near the median was stored upside down
 MASSIVE_ACTIVATION = 1e5  # up to this an input may be a true outlier, wherever its reciprocal falls
 
 FALLBACK = 1.0  # what quantisers write for an expert that is dead or was never calibrated
-PEEK_BYTES = 1024
-CODE_MAGNITUDES = 0x77  # a byte of two codes, less their signs
-LARGE_SCALE = 0x60  # 32 in E4M3
+DEAD_WEIGHT = 1e-3  # the largest value of a trained projection is over ten times this
+GLANCED_PEERS = 8
 MIN_PEERS = 3  # for a median to mean anything
 
 
@@ -38,9 +40,9 @@ def scale_values(survey: Survey) -> Results:
     for kind, rule in RULE_FOR.items():
         invalid = (reading for reading in readings if reading.kind is kind and not reading.is_valid)
         yield from graded(rule, (_case(survey, reading, "", "error") for reading in invalid))
-    absurd, outliers = [], []
+    absurd, outliers, dead = [], [], _dead_experts(survey)
     for reading, usual, has_peers in _with_medians(survey):
-        if detail := _absurdity(reading, usual):
+        if detail := _absurdity(reading, usual, is_dead=_expert_of(reading) in dead):
             absurd.append(_case(survey, reading, detail, "error", abs(math.log(reading.multiplier / usual))))
         elif severity := _outlier_severity(survey, reading, usual):
             if not has_peers and reading.kind is not GLOBAL:  # different projections see very different activations
@@ -84,12 +86,11 @@ def _plausible(group: list[Reading]) -> list[float]:
     return [reading.multiplier for reading in group if reading.is_plausible and reading.stored != FALLBACK]
 
 
-def _absurdity(reading: Reading, usual: float) -> str | None:
+def _absurdity(reading: Reading, usual: float, *, is_dead: bool) -> str | None:
     is_reciprocal = 1 / RECIPROCAL_WITHIN < usual * reading.multiplier < RECIPROCAL_WITHIN
     is_reciprocal &= reading.multiplier > usual * TOO_FAR and reading.stored != FALLBACK
     is_reciprocal &= reading.kind is not INPUT or reading.amax > MASSIVE_ACTIVATION
-    is_dead_expert = "experts" in reading.weight and reading.amax < reading.kind.least_amax
-    if not is_reciprocal and (reading.is_plausible or is_dead_expert):
+    if not is_reciprocal and (reading.is_plausible or (is_dead and reading.is_vanishing)):
         return None
     detail = f", which implies values up to {reading.amax:.3g}"
     if is_reciprocal or (reading.amax > 1 and reading._replace(multiplier=1 / reading.multiplier).is_plausible):
@@ -100,29 +101,37 @@ def _absurdity(reading: Reading, usual: float) -> str | None:
 def _outlier_severity(survey: Survey, reading: Reading, usual: float) -> Severity | None:
     ratio, role = reading.multiplier / usual, survey.roles[reading.weight]
     is_expert = "experts" in role.part
-    if reading.stored == FALLBACK and (reading.kind is not GLOBAL or (is_expert and not _is_alive(survey, reading))):
+    if reading.stored == FALLBACK and (reading.kind is not GLOBAL or (is_expert and not is_alive(survey, reading))):
         return "warning" if ratio > FAR and reading.kind is not KV else None  # some exporters raise KV scales to 1
     if reading.kind is GLOBAL:
         is_far = not 1 / FAR < ratio < FAR
         is_too_far = ratio > TOO_FAR or (ratio < 1 / TOO_FAR and not is_expert)
+        is_too_far = is_too_far or (ratio > FAR and _is_large_throughout(survey, reading, usual))
     else:
         above = FAR_ABOVE_FOR_DOWN_PROJ if role.leaf == "down_proj" else FAR_ABOVE_FOR_INPUTS
         is_far = not 1 / FAR_BELOW_FOR_INPUTS < ratio < above
-        is_too_far = ratio < 1 / TOO_FAR_BELOW_FOR_INPUTS and not is_expert and role.leaf != "down_proj"
+        is_too_far = ratio < 1 / TOO_FAR_FOR_INPUTS and not is_expert and role.leaf != "down_proj"
+        is_too_far |= ratio > TOO_FAR_FOR_INPUTS and role.leaf in STEADY_INPUTS
     return "error" if is_too_far else "warning" if is_far else None
 
 
-def _is_alive(survey: Survey, reading: Reading) -> bool:
-    """Whether its first blocks hold values in the hundreds at a global scale of 1. Not asked of a hub model."""
-    files, weight = survey.checkpoint.files, survey.checkpoint.weights[reading.weight]
-    if not isinstance(files, LocalFiles) or weight.format is not Format.NVFP4:
-        return False
-    weight = weight if reading.item is None else weight.expert(reading.item)
-    assert weight.data and weight.scales
-    codes, scales = (
-        files.read(each.file, each.offset, min(each.length, PEEK_BYTES)) for each in (weight.data, weight.scales)
-    )
-    return any(pair & CODE_MAGNITUDES for pair in codes) and max(scales) >= LARGE_SCALE
+def _is_large_throughout(survey: Survey, reading: Reading, usual: float) -> bool:
+    """A super weight raises the global scale and leaves the typical block alone. A wrong global scale raises both."""
+    alike = (each for each in survey.readings if each.kind is GLOBAL and each.full_range == reading.full_range)
+    peers = islice((each for each in alike if usual / 2 < each.multiplier < usual * 2), GLANCED_PEERS)
+    ours, theirs = typical_scale(survey, reading), [typical_scale(survey, peer) or 0.0 for peer in peers]
+    return ours is not None and any(theirs) and ours > FAR * max(theirs)
+
+
+def _dead_experts(survey: Survey) -> set[Hashable]:
+    """Those with a weight so small that what reaches their down_proj may be as good as nothing."""
+    small = (each for each in survey.readings if each.kind is GLOBAL and each.amax < DEAD_WEIGHT)
+    unset = (each for each in survey.readings if each.kind is GLOBAL and each.stored == FALLBACK)
+    return {_expert_of(each) for each in (*small, *unset) if "experts" in each.weight}
+
+
+def _expert_of(reading: Reading) -> Hashable:
+    return reading.weight.rpartition(".")[0], reading.item
 
 
 def _case(

@@ -1,7 +1,7 @@
 """Does each quantised weight have the tensors that decode it and its inputs?"""
 
 from layerproof.checkpoint.dialects import SCALING_ALGORITHMS
-from layerproof.checkpoint.weights import Dialect, Format, Weight
+from layerproof.checkpoint.weights import NVFP4_SUFFIXES, Format, Weight
 from layerproof.checks.structure.survey import Results, Survey, graded
 from layerproof.report.findings import Case, Severity
 from layerproof.report.rules.config import W4A4_WITHOUT_INPUT_SCALES
@@ -35,7 +35,7 @@ def siblings(survey: Survey) -> Results:
             no_scale.append(Case(weight.name, f"is {weight.format.upper()} but has no {absent}"))
         elif survey.roles[weight.name].part in unfolded and _lacks_awq_factors(survey, weight):
             no_scale.append(Case(weight.name, "has no pre_quant_scale, though its peers have"))
-        elif defect := weight.defect:
+        elif defect := weight.defect or _misnamed(weight):
             misfits.append(Case(weight.name, defect))
         elif weight.format is Format.PLAIN and (scale := weight.scales or weight.global_scale):
             strays.append(Case(weight.name, f"is {weight.data.dtype} but has a {scale.name.rpartition('.')[2]}"))
@@ -81,11 +81,15 @@ def kv_scales(survey: Survey) -> Results:
                 found.setdefault(name.removeprefix(layers[role.layer]), set()).add(role.layer)
             elif role.part in ("self_attn.v_proj", "self_attn.qkv_proj", "self_attn.kv_b_proj"):
                 attending.add(role.layer)
+    if len(found) == 1 and any(role.part == "self_attn.v_proj" for role in survey.roles.values()):
+        [ending] = found
+        found[ending.replace(".k_", ".v_") if ending.endswith("k_scale") else ending.replace(".v_", ".k_")] = set()
     with_any = set().union(*found.values())
     cases: list[tuple[Case, Severity]] = []
     for ending, having in found.items():
         for layer in sorted((attending | with_any) - having):
-            case = Case(layers[layer] + ending, "is absent, though other layers have it")
+            witness = "other layers have it" if having else "its partner is there"
+            case = Case(layers[layer] + ending, f"is absent, though {witness}")
             cases.append((case, "error" if layer in with_any else "warning"))
     yield from graded(MISSING_KV_SCALE, cases)
 
@@ -94,12 +98,23 @@ def _absent_scale(survey: Survey, weight: Weight) -> str | None:
     if weight.format is Format.PLAIN:
         return None
     if weight.scales is None:
-        return "weight_scale" if weight.format is Format.NVFP4 else "weight_scale or weight_scale_inv"
+        return "weight_scale" if weight.format is Format.NVFP4 else "weight_scale, weight_scale_inv or scale"
     if weight.format is Format.NVFP4 and weight.global_scale is None:
         return _spelled(weight, "weight")
     if weight.format is Format.FP8 and weight.input_scale is None:
         scheme = survey.claims.scheme_of(weight.name)
         return "input_scale" if scheme and scheme.format is Format.FP8 and scheme.static_inputs else None
+    return None
+
+
+def _misnamed(weight: Weight) -> str | None:
+    """A loader passes over a sibling that has the other dialect's name."""
+    if weight.dialect is None:
+        return None
+    tensors = (weight.data, weight.scales, weight.global_scale, weight.input_scale)
+    for tensor, suffix in zip(tensors, NVFP4_SUFFIXES[weight.dialect], strict=True):
+        if tensor and tensor.name != weight.name and (found := tensor.name[len(weight.name) + 1 :]) != suffix:
+            return f"has a {found} among the tensors of {weight.dialect}, whose loaders look for {suffix}"
     return None
 
 
@@ -112,6 +127,6 @@ def _lacks_awq_factors(survey: Survey, weight: Weight) -> bool:
 
 def _spelled(weight: Weight, of: str) -> str:
     """The name of the global scale of the "weight" or the "input"."""
-    if weight.dialect is Dialect.COMPRESSED_TENSORS:
-        return f"{of}_global_scale"
-    return "input_scale" if of == "input" else "weight_scale_2"
+    assert weight.dialect is not None
+    *_, global_scale, input_scale = NVFP4_SUFFIXES[weight.dialect]
+    return input_scale if of == "input" else global_scale

@@ -8,6 +8,7 @@ from layerproof.checkpoint.files import Files, LocalFiles, read_json
 from layerproof.checkpoint.model import unreadable
 from layerproof.checks.structure.files import damage_findings
 from layerproof.checks.structure.survey import Results, Survey
+from layerproof.report.findings import Severity
 from layerproof.report.rules.config import TOKENIZER_TRUNCATES
 
 TOKENIZER = "tokenizer.json"
@@ -27,10 +28,11 @@ def tokenizer_truncation(survey: Survey) -> Results:
         return
     context = survey.architecture.size("max_position_embeddings", "n_positions")
     match truncation:
-        case {"max_length": int(length)} if not context or length < context:
+        case {"max_length": int(length)}:
             message = f"{TOKENIZER} cuts every text to {length:,} tokens"
             message += f"; the model takes {context:,}." if context else "."
-            yield TOKENIZER_TRUNCATES.at(message, [TOKENIZER])
+            severity: Severity = "warning" if length >= context > 0 else "error"
+            yield TOKENIZER_TRUNCATES.at(message, [TOKENIZER], severity=severity)
 
 
 def _truncation(files: Files) -> Any:

@@ -76,6 +76,7 @@ TOKENIZER_TRUNCATES = Rule(
     severity="error",
     blame="checkpoint",
     summary="tokenizer.json still has the truncation that calibration set.",
-    why="Whatever uses the file as it is cuts prompts to the calibration length, without a word.",
+    why="Whatever uses the file as it is cuts prompts to the calibration length, without a word. It is a warning "
+    "if that length is no less than the model's context.",
     hint='Set "truncation" to null in tokenizer.json, or copy the file from the source model.',
 )

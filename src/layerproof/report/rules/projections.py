@@ -47,15 +47,16 @@ DEAD_EXPERT = Rule(
     severity="warning",
     blame="checkpoint",
     summary="An expert's weight is zero throughout.",
-    why="Healthy models have dead experts, but a broken export does too.",
+    why="Healthy models have dead experts, but a broken export does too. All of a layer's are a zeroed-tensor.",
     hint="Give --source to tell the two apart.",
 )
 ZEROED_ROWS = Rule(
     name="zeroed-rows",
     severity="warning",
     blame="checkpoint",
-    summary="Rows of a projection are zero. It is an error where only their codes or only their scales were wiped.",
-    why="Those outputs are always zero. Training leaves dead rows, but a quantiser writes both halves of them alike.",
+    summary="Rows of a matrix are zero.",
+    why="Those outputs are always zero. Training and padding leave a few dead rows. It is an error where only their "
+    "codes or only their scales were wiped, and for over a quarter of a matrix that is no expert's.",
     hint="Give --source to see whether the rows were dead before quantisation.",
 )
 MARLIN_FLUSHED_SCALES = Rule(
@@ -129,6 +130,15 @@ DAMAGED_ROWS = Rule(
     summary="A weight matches the source as a whole, but some of its rows or blocks do not.",
     why="An average over millions of values hides them; the outputs that they feed are wrong all the same.",
     hint="Copy or export it again. If GPTQ or the like made it and no file says so, set projections.recipe.",
+)
+AWQ_FACTORS_MISMATCH = Rule(
+    name="awq-factors-mismatch",
+    severity="error",
+    blame="checkpoint",
+    summary="In some channels, a projection and the norm or projection that feeds it do not multiply to the source's.",
+    why="AWQ scales a channel up in one tensor and down in the other. If only one half was saved, or either was "
+    "damaged, that input is too strong or too weak.",
+    hint="Export again, and take the norms from the quantised model, never from the source.",
 )
 PLAIN_TENSOR_DIFFERS = Rule(
     name="plain-tensor-differs",

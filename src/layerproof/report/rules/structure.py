@@ -14,9 +14,9 @@ UNEXPECTED_LAYER = Rule(
     name="unexpected-layer",
     severity="error",
     blame="checkpoint",
-    summary="There are more decoder layers than the config declares.",
+    summary="There are more decoder layers, or more experts in one, than the config declares.",
     why="transformers drops them and runs a shortened model; engines refuse the unknown names.",
-    hint="Correct num_hidden_layers, or take the config from the model that these weights belong to.",
+    hint="Correct the count in config.json, or take the config from the model that these weights belong to.",
 )
 MISSING_EXPERT = Rule(
     name="missing-expert",
@@ -67,9 +67,9 @@ SIBLING_MISMATCH = Rule(
     name="sibling-mismatch",
     severity="error",
     blame="checkpoint",
-    summary="A quantised weight's scales or other siblings have a shape or a dtype that does not fit it.",
+    summary="A quantised weight's scales or other siblings have a shape, a dtype or a name that does not fit it.",
     why="The weight cannot be decoded. Padded or swizzled scales, another group size and a cast of the scales to "
-    "another dtype all show this way.",
+    "another dtype all show this way, and so does a converter that renames only some of them.",
     hint="Export again with one E4M3 scale to 16 inputs, stored row by row without padding.",
 )
 SHAPE_MISMATCH = Rule(

@@ -2,8 +2,8 @@
 
 import torch
 
-from layerproof.checkpoint.names import module_of
-from layerproof.checkpoint.weights import Dialect, Format
+from layerproof.checkpoint.names import module_of, role_of, with_expert
+from layerproof.checkpoint.weights import NVFP4_SUFFIXES, Dialect, Format
 from layerproof.nvfp4.format import BLOCK, MAX_SCALE
 from layerproof.report.rules import structure as rules
 from layerproof.selftest.fault import fault
@@ -19,6 +19,16 @@ def absent_layer(specimen: Specimen) -> str:
 def config_declares_too_few_layers(specimen: Specimen) -> str:
     specimen.config |= {"num_hidden_layers": specimen.config["num_hidden_layers"] - 1, "num_nextn_predict_layers": 0}
     return module_of(specimen.sites("down_proj")[-1])
+
+
+@fault(rules.UNEXPECTED_LAYER)
+def one_expert_too_many(specimen: Specimen) -> str:
+    specimen.site("experts.down_proj")  # a dense model has none
+    name = specimen.sites("experts.down_proj")[-1].rpartition(".")[0]
+    tensors, extra = specimen.take(name), with_expert(name, (role_of(name).expert or 0) + 1)
+    for each in (name, extra):
+        specimen.put(each, tensors)
+    return extra
 
 
 @fault(rules.MISSING_EXPERT)
@@ -46,6 +56,13 @@ def projection_absent_from_every_layer(specimen: Specimen) -> str:
 @fault(rules.MISSING_WEIGHT)
 def absent_norm(specimen: Specimen) -> str:
     return _remove(specimen, specimen.site("post_attention_layernorm"))
+
+
+@fault(rules.MISSING_WEIGHT)
+def norm_absent_from_every_layer(specimen: Specimen) -> str:
+    for name in specimen.sites("input_layernorm"):
+        specimen.take(name)
+    return specimen.site("input_layernorm")
 
 
 @fault(rules.MISSING_WEIGHT)
@@ -107,6 +124,13 @@ def fp8_weight_cast_up_without_its_scale(specimen: Specimen) -> str:
 def scales_for_blocks_of_32(specimen: Specimen) -> str:
     name = specimen.site()
     specimen.put(name, {specimen.scales: specimen.tensors[f"{name}.{specimen.scales}"][:, ::2].contiguous()})
+    return name
+
+
+@fault(rules.SIBLING_MISMATCH)
+def codes_under_the_other_dialects_name(specimen: Specimen) -> str:
+    name, [other] = specimen.site(), set(Dialect) - {specimen.dialect}
+    specimen.tensors[f"{name}.{NVFP4_SUFFIXES[other][0]}"] = specimen.tensors.pop(f"{name}.{specimen.codes}")
     return name
 
 

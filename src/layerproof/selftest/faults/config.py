@@ -5,10 +5,10 @@ import json
 import torch
 
 from layerproof.checkpoint.model import CONFIG
-from layerproof.checkpoint.weights import Dialect
+from layerproof.checkpoint.weights import NVFP4_SUFFIXES, Dialect
 from layerproof.report.rules import config as rules
 from layerproof.selftest.fault import fault
-from layerproof.selftest.specimen import SUFFIXES, Specimen
+from layerproof.selftest.specimen import Specimen
 
 
 @fault(rules.PLAIN_LAYER_DECLARED_QUANTISED)
@@ -54,8 +54,9 @@ def one_config_file_edited(specimen: Specimen) -> str:
 @fault(rules.FORMAT_MISMATCH)
 def tensors_of_the_other_dialect(specimen: Specimen) -> str:
     name, (other,) = specimen.site(), set(Dialect) - {specimen.dialect}
-    codes, scales, *scalars = map(specimen.take(name).__getitem__, SUFFIXES[specimen.dialect])
-    specimen.put(name, dict(zip(SUFFIXES[other], (codes, scales, *map(torch.reciprocal, scalars)), strict=True)))
+    codes, scales, *scalars = map(specimen.take(name).__getitem__, NVFP4_SUFFIXES[specimen.dialect])
+    tensors = codes, scales, *map(torch.reciprocal, scalars)
+    specimen.put(name, dict(zip(NVFP4_SUFFIXES[other], tensors, strict=True)))
     return name
 
 

@@ -26,6 +26,12 @@ def mla_pair_with_unshared_scales(specimen: Specimen) -> str:
     return _alone(specimen, "q_a_proj")
 
 
+@fault(FUSED_SCALE_MISMATCH)
+def dead_up_proj_beside_a_live_gate(specimen: Specimen) -> str:
+    specimen.multiply(specimen.site("experts.up_proj"), specimen.global_scale, 1e-8)
+    return specimen.site("experts.up_proj")
+
+
 @fault(FUSED_PRECISION_MISMATCH)
 def one_member_left_unquantised(specimen: Specimen) -> str:
     name = specimen.site("up_proj")

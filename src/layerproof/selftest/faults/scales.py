@@ -56,6 +56,12 @@ def global_scale_left_at_one(specimen: Specimen) -> str:
     return specimen.site()
 
 
+@fault(rules.SCALE_OUTLIER)
+def global_scale_a_hundred_times_too_large(specimen: Specimen) -> str:
+    specimen.multiply(specimen.site(), specimen.global_scale, 100)
+    return specimen.site()
+
+
 @fault(rules.MISSING_INPUT_SCALE)
 def absent_input_scale(specimen: Specimen) -> str:
     del specimen.tensors[f"{specimen.site()}.{specimen.input_scale}"]
@@ -87,6 +93,18 @@ def reciprocal_input_scale(specimen: Specimen) -> str:
 def input_scale_that_clips_everything(specimen: Specimen) -> str:
     specimen.multiply(specimen.site("o_proj"), specimen.input_scale, 1e-4)
     return specimen.site("o_proj")
+
+
+@fault(rules.SCALE_OUTLIER)
+def input_scale_that_flushes_everything(specimen: Specimen) -> str:
+    specimen.multiply(specimen.site("o_proj"), specimen.input_scale, 1e4)
+    return specimen.site("o_proj")
+
+
+@fault(rules.ABSURD_SCALE)
+def vanishing_input_scale_of_a_live_expert(specimen: Specimen) -> str:
+    specimen.multiply(specimen.site("experts.down_proj"), specimen.input_scale, 1e-20)
+    return specimen.site("experts.down_proj")
 
 
 @fault(rules.BAD_KV_SCALE)

@@ -108,10 +108,18 @@ def vocabulary_cut_along_with_the_config(specimen: Specimen) -> str:
 
 
 @fault(rules.MISSING_FROM_CHECKPOINT)
-def norm_absent_from_every_layer(specimen: Specimen) -> str:
+def norm_of_the_source_left_out(specimen: Specimen) -> str:
     for name in specimen.sites("input_layernorm"):
         specimen.take(name)
     return specimen.site("input_layernorm")
+
+
+@fault(rules.AWQ_FACTORS_MISMATCH)
+def awq_factor_in_a_norm_alone(specimen: Specimen) -> str:
+    (specimen.folder / "recipe.yaml").write_text("AWQModifier: {}")
+    name = specimen.site("input_layernorm")
+    specimen.tensors[f"{name}.weight"][specimen.end] *= 3
+    return name
 
 
 @fault(rules.WRONG_SOURCE)

@@ -2,6 +2,7 @@
 
 import math
 
+from layerproof.checkpoint.names import module_of
 from layerproof.report.rules import projections as rules
 from layerproof.selftest.fault import fault
 from layerproof.selftest.faults.completeness import in_fp8
@@ -76,6 +77,21 @@ def one_row_of_codes_zeroed(specimen: Specimen) -> str:
 def one_row_of_block_scales_zeroed(specimen: Specimen) -> str:
     specimen.bytes_of(specimen.site(), specimen.scales)[specimen.end] = 0
     return specimen.site()
+
+
+@fault(rules.ZEROED_ROWS)
+def half_of_the_embedding_zeroed(specimen: Specimen) -> str:
+    specimen.tensors[f"{specimen.site('embed_tokens')}.weight"].chunk(2)[specimen.end].zero_()
+    return specimen.site("embed_tokens")
+
+
+@fault(rules.ZEROED_TENSOR)
+def every_expert_of_a_layer_zeroed(specimen: Specimen) -> str:
+    layer = module_of(specimen.site("experts.down_proj"))
+    for name in specimen.sites("experts.down_proj"):
+        if module_of(name) == layer:
+            specimen.bytes_of(name, specimen.codes).zero_()
+    return specimen.site("experts.down_proj")
 
 
 @fault(rules.DEAD_EXPERT, "warning")
