@@ -31,7 +31,7 @@ def preflight(settings: Settings) -> None:
 
 def _require_ray(address: str, device: str) -> None:
     if find_spec("prefect_ray") is None:
-        raise UsageError("flow.ray_address needs Ray. Install it with `pip install 'layerproof[ray]'`.")
+        raise UsageError("flow.ray_address needs Ray. Install it with `pip install prefect-ray`.")
     if ":" in device:
         raise UsageError(f"Ray chooses each layer's GPU, so it cannot be {device}. Use --device auto.")
     try:

@@ -41,7 +41,7 @@ def stock_refusal(plan: Plan, compression: str | None) -> str | None:
         if binding.conversion or binding.parts[0].key != binding.target or not name.startswith(_ITS_MODULES):
             return f"AirLLM as shipped loads only Llama's layout of tensors, and would not find {name}"
     if compression is not None and find_spec("bitsandbytes") is None:
-        return "--compression needs bitsandbytes: pip install 'layerproof[compression]'"
+        return "--compression needs bitsandbytes: pip install bitsandbytes"
     return None
 
 
