@@ -190,6 +190,12 @@ def test_tensors_on_one_side_only_are_listed(run, edited):
     }
 
 
+def test_tensors_lost_with_a_file_are_not_reported_again(run, edited):
+    file = edited("llama-ct", lambda t: None) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    assert run(file.parent, "llama-bf16").findings == []
+
+
 def test_rotated_weights_are_not_compared(run, edited):
     model = edited("llama-ct", FAULTS["source-deviation"], quantization_config={"transform_config": {"groups": 1}})
     outcome = run(model, "llama-bf16")

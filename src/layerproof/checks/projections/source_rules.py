@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from layerproof.checkpoint.names import role_of
 from layerproof.checkpoint.recipe import Recipe
-from layerproof.checkpoint.weights import Format
+from layerproof.checkpoint.weights import Format, owner_of
 from layerproof.checks.projections.awq_gains import Compared, chain_of, feeder_of
 from layerproof.checks.projections.limits import WORST_BLOCK_DB
 from layerproof.checks.projections.plan import Fit, Item, Plan
@@ -103,9 +103,10 @@ def unpaired(plan: Plan) -> Iterator[Fault]:
     # Where some of ours found no pair either, the exporter has more likely renamed than lost them.
     renamed = {role_of(name)[:2] for name in unmatched}
     kept = {(role.stack, role.part) for role in map(role_of, plan.matching.pairs)}  # as in other layers
+    lost = {role_of(owner_of(name)) for damage in plan.checkpoint.damage for name in damage.lost}  # told with the file
     for weight in plan.matching.missing:
         role = role_of(weight.name)
-        if role.leaf == "lm_head" and config.get("tie_word_embeddings", True):
+        if role in lost or (role.leaf == "lm_head" and config.get("tie_word_embeddings", True)):
             continue
         in_decoder = role.stack == "layers" and not (isinstance(layers, int) and (role.layer or 0) >= layers)
         is_weight = weight.data is not None and weight.data.name.endswith((".weight", "_proj"))
