@@ -93,7 +93,7 @@ def test_an_address_must_name_a_running_cluster(address):
 def test_ray_without_its_extra_is_refused_at_once(monkeypatch):
     monkeypatch.setattr("layerproof.checks.preflight.find_spec", lambda _: None)
 
-    with pytest.raises(UsageError, match=r"layerproof\[ray\]"):
+    with pytest.raises(UsageError, match="pip install prefect-ray"):
         preflight(load_settings(None, {"flow": {"ray_address": ADDRESS}}))
 
 
