@@ -1,8 +1,7 @@
 """The task that holds headers, index and config against each other."""
 
-from layerproof.checks.structure import check_structure
-
 from layerproof.checks.fetch import Subject
+from layerproof.checks.structure import check_structure
 from layerproof.settings import Settings
 from layerproof.stages import Stage
 from layerproof.tasks.stage import Step, attempt, stage_task, without_input
