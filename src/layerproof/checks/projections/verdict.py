@@ -7,17 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from layerproof.checkpoint.weights import Format
 from layerproof.checks.projections import source_rules, value_rules
 from layerproof.checks.projections.awq_gains import with_norm_gains
-from layerproof.checks.projections.coverage import coverage_gaps, coverage_metrics
-from layerproof.checks.projections.plan import Item, Plan
-from layerproof.checks.projections.readings import LayerResult, Reading
+from layerproof.checks.projections.coverage import Measured, coverage_gaps, coverage_metrics
+from layerproof.checks.projections.plan import Plan
+from layerproof.checks.projections.readings import LayerResult
 from layerproof.checks.projections.value_rules import Fault
 from layerproof.report.details import ProjectionRow
 from layerproof.report.findings import Case, Finding, Rule, Severity
 from layerproof.report.record import Outcome
 from layerproof.report.rules.kernels import KERNEL_MISMATCH
 from layerproof.settings import Settings
-
-Measured = Sequence[tuple[Item, Reading]]
 
 
 def judge(plan: Plan, results: Sequence[LayerResult], settings: Settings) -> Outcome:
