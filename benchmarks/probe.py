@@ -42,7 +42,7 @@ def main(ref="auto"):
     runs = {
         "reference decode": lambda: codec.decode(weight),
         f"{kernel.identity.name}, {ROWS} rows": lambda: layer(x),
-        "probe": lambda: probe(kernel, [weight], 0),
+        "probe": lambda: probe(kernel, weight, 0),
     }
     times = {name: min(milliseconds(run) for _ in range(3)) for name, run in runs.items()}
     print(torch.cuda.get_device_name(device))

@@ -158,7 +158,7 @@ def test_with_nothing_readable_the_stage_does_not_pass(tmp_path):
 def test_a_file_cut_short_while_it_is_read_is_transient(model):
     checkpoint = open_folder(model)
     os.truncate(model / SECOND, 1000)
-    with pytest.raises(TransientError, match=f"{SECOND} was cut short"):
+    with pytest.raises(TransientError, match=f"{SECOND} became shorter"):
         shard(checkpoint, Settings())
 
 

@@ -2,11 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import NamedTuple
+from itertools import accumulate
 
 from blake3 import blake3
 
@@ -14,8 +12,8 @@ from layerproof.checkpoint.files import Files
 from layerproof.checkpoint.layout import Layout, lay_out
 from layerproof.checkpoint.model import Checkpoint
 from layerproof.checkpoint.selection import companions
+from layerproof.checkpoint.spans import OpenFiles, pieces, reading
 from layerproof.checkpoint.tensors import StoredTensor
-from layerproof.errors import TransientError
 from layerproof.report.record import ModelIdentity
 
 Advance = Callable[[int], None]
@@ -24,12 +22,6 @@ Advance = Callable[[int], None]
 PIECE_BYTES = 4 * 2**20
 THREADS = min(16, 2 * (os.cpu_count() or 1))
 SKETCHED_TENSORS, SKETCHED_BYTES = 16, 64  # enough to tell apart two models of one shape
-
-
-class _Span(NamedTuple):
-    file: str
-    offset: int
-    length: int
 
 
 def digest(tensors: Iterable[StoredTensor]) -> str:
@@ -51,95 +43,48 @@ def identity(checkpoint: Checkpoint) -> ModelIdentity:
 
 
 def file_digest(files: Files, name: str) -> str:
-    with _reading(name):
+    with reading(name):
         return blake3(files.read(name, 0, files.sizes[name])).hexdigest()
 
 
 def sketch(layout: Layout) -> str:
     """Equal for equal content, but not only for that. It may say where to look for a shard, never to trust one."""
-    found = blake3(layout.header)
+    found, files = blake3(layout.header), OpenFiles()
     for tensor in layout.tensors[:: -(-len(layout.tensors) // SKETCHED_TENSORS)]:
-        with _reading(tensor.file), Path(tensor.file).open("rb", buffering=0) as file:
-            middle = tensor.length // 2
-            found.update(os.pread(file.fileno(), min(SKETCHED_BYTES, tensor.length - middle), tensor.offset + middle))
+        middle = tensor.length // 2
+        found.update(files.read(tensor.file, tensor.offset + middle, min(SKETCHED_BYTES, tensor.length - middle)))
     return found.hexdigest(8)
 
 
 def transfer(layout: Layout, into: int | None = None, threads: int = THREADS, advance: Advance = lambda _: None) -> str:
     """The layout's digest. Given a file descriptor, the very bytes that are hashed are written to it as a shard."""
-    pieces = list(enumerate(_pieces(layout.tensors)))
-    queue, hashes = iter(pieces), [b""] * len(pieces)
-    sources: dict[str, int] = {}
+    end_to_end = accumulate((tensor.length for tensor in layout.tensors), initial=0)
+    waiting = list(enumerate(pieces(zip(layout.tensors, end_to_end, strict=False), PIECE_BYTES)))
+    queue, hashes, files = iter(waiting), [b""] * len(waiting), OpenFiles()
 
     def work() -> None:
         buffer = memoryview(bytearray(PIECE_BYTES))
         try:
             for number, spans in queue:
-                data = _gather(spans, sources, buffer)
+                data = files.fill(buffer, spans)
                 hashes[number] = blake3(data).digest()
                 if into is not None:
                     _write(into, data, len(layout.header) + number * PIECE_BYTES)
                 advance(len(data))
         finally:
-            pieces.clear()  # a thread that fails, or is interrupted, stops the others
+            waiting.clear()  # a thread that fails, or is interrupted, stops the others
 
     if into is not None:
         _write(into, memoryview(layout.header), 0)
-    with ExitStack() as stack:
-        for file in {tensor.file for tensor in layout.tensors}:
-            with _reading(file):
-                sources[file] = os.open(file, os.O_RDONLY)
-            stack.callback(os.close, sources[file])
-        pool = stack.enter_context(ThreadPoolExecutor(threads, thread_name_prefix="content"))
-        others = [pool.submit(work) for _ in range(min(threads, len(pieces)) - 1)]
+    with ThreadPoolExecutor(threads, thread_name_prefix="content") as pool:
+        others = [pool.submit(work) for _ in range(min(threads, len(waiting)) - 1)]
         work()
         for other in others:
             other.result()
     return blake3(layout.header + b"".join(hashes)).hexdigest()
 
 
-def _pieces(tensors: list[StoredTensor]) -> Iterator[list[_Span]]:
-    """The reads that fill each PIECE_BYTES of the tensors laid end to end."""
-    piece: list[_Span] = []
-    room = PIECE_BYTES
-    for tensor in tensors:
-        offset, left = tensor.offset, tensor.length
-        while left:
-            length = min(left, room)
-            if piece and piece[-1].file == tensor.file and piece[-1].offset + piece[-1].length == offset:
-                piece[-1] = _Span(tensor.file, piece[-1].offset, piece[-1].length + length)
-            else:
-                piece.append(_Span(tensor.file, offset, length))
-            offset, left, room = offset + length, left - length, room - length
-            if room == 0:
-                yield piece
-                piece, room = [], PIECE_BYTES
-    if piece:
-        yield piece
-
-
-def _gather(spans: list[_Span], sources: dict[str, int], buffer: memoryview) -> memoryview:
-    filled = 0
-    for file, offset, length in spans:
-        with _reading(file):
-            while length:
-                count = os.preadv(sources[file], [buffer[filled : filled + length]], offset)
-                if count == 0:
-                    raise TransientError(f"{file} was cut short after its header was read. Is it still being written?")
-                filled, offset, length = filled + count, offset + count, length - count
-    return buffer[:filled]
-
-
 def _write(descriptor: int, data: memoryview, offset: int) -> None:
     while data:
         count = os.pwrite(descriptor, data, offset)
         data, offset = data[count:], offset + count
-
-
-@contextmanager
-def _reading(file: str) -> Iterator[None]:
-    """Keeps a failure to read the model apart from a failure to write under LAYERPROOF_HOME."""
-    try:
-        yield
-    except OSError as error:
-        raise TransientError(f"Cannot read {file}: {error.strerror}.") from error

@@ -1,31 +1,27 @@
-"""Tensors from files to a device, by many threads and through bounded buffers. Serves originals and shards alike.
-
-The rate is soon limited by the GIL, which every system call and every torch call hands over. So a
-thread makes just two such calls for each piece: one read and one copy.
-"""
+"""Tensors from files to a device, by many threads and through bounded buffers. Serves originals and shards alike."""
 
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import cycle, pairwise
 
 import torch
 
 from layerproof.checkpoint.scalars import read_scalars
+from layerproof.checkpoint.spans import OpenFiles, Span, pieces
 from layerproof.checkpoint.tensors import DTYPES, WIDE_FLOATS, StoredTensor
-from layerproof.errors import TransientError
 
-# What one thread reads and copies at a time, through a pinned buffer of this size. On an H100 host 16 MiB was a quarter
-# slower, and 32 MiB a third.
-PIECE_BYTES = 8 * 2**20
-THREADS = min(12, 2 * (os.cpu_count() or 1))  # on 16 cores, both 8 and 16 were slower
-SMALL_SHARE = 1 / 32  # of a piece: a read up to this size takes less time than handing it to a thread
+# What one thread reads and copies at a time. Smaller pieces are bound by the GIL, which every system call and every
+# torch call hands over, and larger ones fall out of the CPU's cache before the GPU has fetched them.
+PIECE_BYTES = 4 * 2**20
+THREADS = min(8, 2 * (os.cpu_count() or 1))
+SMALL_SHARE = 1 / 16  # of a piece: a read up to this size takes less time than handing it to a thread
 ALIGNMENT = 256  # as a fresh allocation's: cuBLAS picks its kernel, and so its rounding, by the address
+
+Piece = tuple[torch.Tensor, list[Span]]  # a part of the buffer, and the reads that fill it
 
 
 @dataclass(frozen=True)
@@ -61,64 +57,20 @@ class Loaded:
 @dataclass(frozen=True)
 class Pending:
     loaded: Loaded
-    pieces: list[Future[None]]
+    work: list[Future[None]]
 
     def result(self) -> Loaded:
-        wait(self.pieces)
-        for piece in self.pieces:
-            piece.result()
+        wait(self.work)
+        for part in self.work:
+            part.result()
         return self.loaded
-
-
-class OpenFiles:
-    """Each file is opened once, for any number of threads, and closed when the last of them lets go of this."""
-
-    def __init__(self) -> None:
-        self._descriptors: dict[str, int] = {}
-
-    def read(self, file: str, offset: int, length: int) -> bytes:
-        data = bytearray(length)
-        self.read_into(file, offset, memoryview(data))
-        return bytes(data)
-
-    def read_into(self, file: str, offset: int, into: memoryview) -> None:
-        try:
-            if file not in self._descriptors:
-                self._descriptors[file] = descriptor = os.open(file, os.O_RDONLY)
-                weakref.finalize(self, os.close, descriptor)
-            while into:
-                count = os.preadv(self._descriptors[file], [into], offset)
-                if count == 0:
-                    raise TransientError(f"{file} became shorter while it was being read")
-                into, offset = into[count:], offset + count
-        except OSError as error:
-            raise TransientError(f"cannot read {file}: {error.strerror}") from error
-
-
-class _Span(NamedTuple):
-    file: str
-    offset: int
-    length: int
-    place: int  # in the piece
-
-
-class _Vacancy:
-    """The allocator hands out memory that kernels already queued may still use. This waits for them, once."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._event: torch.cuda.Event | None = torch.cuda.current_stream(device).record_event()
-
-    def wait(self) -> None:
-        if (event := self._event) is not None:
-            event.synchronize()
-            self._event = None
 
 
 class Reader:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="reader")
-        self._staging = threading.local()
+        self._own = threading.local()
 
     def read(self, tensors: Iterable[StoredTensor]) -> Loaded:
         return self.start(tensors).result()
@@ -135,63 +87,60 @@ class Reader:
             else:
                 places[tensor] = size
                 size += tensor.length + -tensor.length % ALIGNMENT
+        files, reads = OpenFiles(), pieces(places.items(), PIECE_BYTES)
         if size <= SMALL_SHARE * PIECE_BYTES:
-            files, host = OpenFiles(), torch.empty(size, dtype=torch.uint8, device="cpu")
-            for spans in _pieces(places):
-                self._fill(host, spans, files, None)
+            host = torch.empty(size, dtype=torch.uint8, device="cpu")
+            _fill(((host, spans) for spans in reads), files)
             return Pending(Loaded(host.to(self.device), places, read_scalars(files.read, scalars)), [])
         with torch.inference_mode(False):  # the mode is per thread, and other threads are to write here
             loaded = Loaded(torch.empty(size, dtype=torch.uint8, device=self.device), places, {})
-            targets = loaded.buffer.split(PIECE_BYTES) if size else ()
-        files, vacancy = OpenFiles(), _Vacancy(self.device) if self.device.type == "cuda" else None
-        pieces = [self._threads.submit(lambda: loaded.scalars.update(read_scalars(files.read, scalars)))]
-        for target, spans in zip(targets, _pieces(places), strict=True):
-            pieces.append(self._threads.submit(self._fill, target, spans, files, vacancy))
-        return Pending(loaded, pieces)
+            queue = iter(list(zip(loaded.buffer.split(PIECE_BYTES), reads, strict=True)))  # shared by the threads
+        if self.device.type == "cuda":
+            # The allocator hands out memory that kernels already queued may still use.
+            vacated = torch.cuda.current_stream(self.device).record_event()
+            fill = functools.partial(self._upload, queue, files, vacated)
+        else:
+            fill = functools.partial(_fill, queue, files)
+        work = [self._threads.submit(lambda: loaded.scalars.update(read_scalars(files.read, scalars)))]
+        return Pending(loaded, work + [self._threads.submit(fill) for _ in range(min(THREADS, len(reads)))])
 
-    def _fill(self, target: torch.Tensor, spans: list[_Span], files: OpenFiles, vacancy: _Vacancy | None) -> None:
-        pinned, memory = self._pinned_buffer() if vacancy else (target, target.numpy().data)
-        for span in spans:
-            files.read_into(span.file, span.offset, memory[span.place : span.place + span.length])
-        if vacancy:
-            vacancy.wait()
-            size = target.shape[0]
-            target.copy_(pinned if size == PIECE_BYTES else pinned[:size])  # returns once the copy is done
+    def _upload(self, queue: Iterator[Piece], files: OpenFiles, vacated: torch.cuda.Event) -> None:
+        if not hasattr(self._own, "uplink"):
+            self._own.uplink = _Uplink(self.device)
+        self._own.uplink.carry(queue, files, vacated)
 
-    def _pinned_buffer(self) -> tuple[torch.Tensor, memoryview]:
-        """This thread's, which also gets a stream of its own."""
-        if not hasattr(self._staging, "pinned"):
-            torch.cuda.set_device(self.device)
-            torch.cuda.set_stream(torch.cuda.Stream(self.device))
-            self._staging.pinned = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
-            self._staging.memory = self._staging.pinned.numpy().data
-        return self._staging.pinned, self._staging.memory
+
+def _fill(queue: Iterator[Piece], files: OpenFiles) -> None:
+    for target, spans in queue:
+        files.fill(target.numpy().data, spans)
+
+
+class _Uplink:
+    """One thread's way to a GPU: a stream, and two pinned buffers, so that one is read into as the other is copied."""
+
+    def __init__(self, device: torch.device) -> None:
+        torch.cuda.set_device(device)
+        self._stream = torch.cuda.Stream(device)
+        torch.cuda.set_stream(self._stream)
+        buffers = torch.empty(2, PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
+        self._turns = cycle([(pinned, pinned.numpy().data, self._stream.record_event()) for pinned in buffers])
+
+    def carry(self, queue: Iterator[Piece], files: OpenFiles, vacated: torch.cuda.Event) -> None:
+        """Returns once the queue is empty and what this thread took from it has arrived."""
+        self._stream.wait_event(vacated)
+        try:
+            for (target, spans), (pinned, memory, copied) in zip(queue, self._turns, strict=False):
+                if not copied.query():  # asking keeps the GIL, and waiting hands it over
+                    copied.synchronize()
+                files.fill(memory, spans)
+                size = target.shape[0]
+                target.copy_(pinned if size == PIECE_BYTES else pinned[:size], non_blocking=True)
+                copied.record(self._stream)
+        finally:
+            self._stream.synchronize()
 
 
 @functools.cache
 def reader_for(device: torch.device) -> Reader:
     """One reader a device, since pinning its buffers takes longer than most reads."""
     return Reader(device)
-
-
-def _pieces(places: dict[StoredTensor, int]) -> Iterable[list[_Span]]:
-    """The reads that fill each PIECE_BYTES of the buffer, with neighbours in a file joined."""
-    pieces: dict[int, list[_Span]] = {}
-    for file, offset, length, place in _joined(places):
-        while length:
-            number, within = divmod(place, PIECE_BYTES)
-            part = min(length, PIECE_BYTES - within)
-            pieces.setdefault(number, []).append(_Span(file, offset, part, within))
-            offset, length, place = offset + part, length - part, place + part
-    return pieces.values()
-
-
-def _joined(places: dict[StoredTensor, int]) -> Iterator[_Span]:
-    run = _Span("", 0, 0, 0)
-    for tensor, place in places.items():
-        if (tensor.file, tensor.offset, place) == (run.file, run.offset + run.length, run.place + run.length):
-            run = _Span(run.file, run.offset, run.length + tensor.length, run.place)
-        else:
-            yield run
-            run = _Span(tensor.file, tensor.offset, tensor.length, place)
-    yield run

@@ -6,7 +6,7 @@ import torch
 
 from layerproof.backends.linear import LinearKernel, load_linear_kernel
 from layerproof.checks.kernels import linear_reference
-from layerproof.checks.kernels.probe import probe
+from layerproof.checks.kernels.probe import figures, probe
 from layerproof.device.memory import peak_memory
 from layerproof.nvfp4 import codec
 from layerproof.nvfp4.codec import Packed
@@ -16,8 +16,8 @@ from layerproof.selftest.kernels.linear import Textbook
 NAMES = ("error", "gain", "worst_row", "cosine", "mse", "amax", "used")
 
 
-def figures(kernel, weight, seed=0):
-    return dict(zip(NAMES, probe(kernel, [weight], seed)[0].tolist(), strict=True))
+def measure(kernel, weight, seed=0):
+    return dict(zip(NAMES, figures([probe(kernel, weight, seed)])[0].tolist(), strict=True))
 
 
 def kernel_of(code):
@@ -40,11 +40,11 @@ def test_a_right_kernel_passes_awkward_weights(right, device):
     one_live_row = torch.eye(64)[:, :1]
     weights = [gaussian(2, 16), gaussian(2, 1040), gaussian(64, 64, one_loud_row), gaussian(64, 64, one_live_row)]
     for weight in weights:
-        assert all(figures(right, weight.to(device), seed)["used"] < 0.8 for seed in range(20))
+        assert all(measure(right, weight.to(device), seed)["used"] < 0.8 for seed in range(20))
 
 
 def test_a_zero_weight_agrees_perfectly(right, device):
-    measured = figures(right, gaussian(8, 32, 0.0).to(device))
+    measured = measure(right, gaussian(8, 32, 0.0).to(device))
     assert measured == {"error": 0, "gain": 1, "worst_row": 0, "cosine": 1, "mse": 0, "amax": 0, "used": 0}
 
 
@@ -52,13 +52,13 @@ def test_no_scale_is_held_against_a_right_kernel(right, device):
     weight = gaussian(48, 64).to(device)
     for global_scale in (1e-13, 3e-4, 1.0, 1e6):
         for input_scale in (1e-13, 1.3e-4, 1.0, 1e6, None, 0.0, -1.0, math.nan, math.inf, 1e-42):
-            assert figures(right, replace(weight, global_scale=global_scale, input_scale=input_scale))["used"] < 0.8
+            assert measure(right, replace(weight, global_scale=global_scale, input_scale=input_scale))["used"] < 0.8
 
 
 def test_the_inputs_fill_the_stored_input_scale():
     seen = []
     spy = Textbook(inputs=lambda x, input_scale: seen.append((x.abs().max().item(), input_scale)) or x)
-    probe(kernel_of(spy), [replace(gaussian(8, 64), input_scale=1e-4)], 0)
+    probe(kernel_of(spy), replace(gaussian(8, 64), input_scale=1e-4), 0)
     assert seen == [(pytest.approx(2688e-4, rel=0.01), 1e-4)]
 
 
@@ -66,11 +66,12 @@ def test_weights_probed_together_get_the_figures_that_they_get_alone():
     kernel = load_linear_kernel("auto", torch.device("cpu"))
     weights = [gaussian(48, 64).rows(start, start + 16) for start in (0, 16, 32)]
     weights[1] = replace(weights[1], global_scale=0.5, input_scale=1e-4)
-    torch.testing.assert_close(probe(kernel, weights, 0), torch.cat([probe(kernel, [one], 0) for one in weights]))
+    probes = [probe(kernel, weight, 0) for weight in weights]
+    torch.testing.assert_close(figures(probes), torch.cat([figures([one]) for one in probes]))
 
 
 def test_the_figures_of_a_doubled_output():
-    right, doubled = (figures(kernel_of(Textbook(out=lambda y, _, c=c: y * c)), gaussian(64, 256)) for c in (1, 2))
+    right, doubled = (measure(kernel_of(Textbook(out=lambda y, _, c=c: y * c)), gaussian(64, 256)) for c in (1, 2))
     assert [doubled[name] for name in NAMES[:4]] == pytest.approx([1, 2, 1, 1], abs=0.01)
     assert doubled["amax"] == 2 * right["amax"]
     assert doubled["mse"] == pytest.approx(right["mse"] / right["error"] ** 2, rel=0.01)
@@ -80,21 +81,21 @@ def test_the_figures_of_a_doubled_output():
 def test_a_fault_in_one_small_row_is_not_drowned():
     sizes = torch.ones(512, 1)
     sizes[7] = 1e-3
-    measured = figures(kernel_of(Textbook(out=lambda y, _: y * (sizes.T == 1))), gaussian(512, 64, sizes))
+    measured = measure(kernel_of(Textbook(out=lambda y, _: y * (sizes.T == 1))), gaussian(512, 64, sizes))
     assert measured["error"] < 0.002
     assert measured["used"] > 1
 
 
 @pytest.mark.parametrize("change", [lambda y, _: y[:1], lambda y, _: y.index_fill(1, torch.tensor(3), math.nan)])
 def test_a_wrong_shape_or_one_nan_fails(change):
-    assert math.isnan(figures(kernel_of(Textbook(out=change)), gaussian(8, 32))["used"])
+    assert math.isnan(measure(kernel_of(Textbook(out=change)), gaussian(8, 32))["used"])
 
 
 def test_chunks_do_not_change_the_result(monkeypatch):
     kernel, weight = kernel_of(Textbook()), gaussian(50, 64)
-    whole = figures(kernel, weight)
+    whole = measure(kernel, weight)
     monkeypatch.setattr(linear_reference, "CHUNK_BYTES", 7 * 64 * 4)
-    assert figures(kernel, weight) == pytest.approx(whole, rel=1e-3)
+    assert measure(kernel, weight) == pytest.approx(whole, rel=1e-3)
 
 
 @pytest.mark.gpu
@@ -103,11 +104,11 @@ def test_a_huge_weight_takes_little_memory_and_no_wait():
     codes = torch.randint(256, (129280, 3584), dtype=torch.uint8, device=device)
     weight = Packed(codes, torch.ones(129280, 448, device=device).to(torch.float8_e4m3fn), 1e-3)
     kernel = load_linear_kernel("auto", device)
-    probe(kernel, [weight.rows(0, 16)], 0)
+    figures([probe(kernel, weight.rows(0, 16), 0)])
     torch.cuda.set_sync_debug_mode("error")
     try:
         with peak_memory(device) as peak:
-            [result] = probe(kernel, [weight], 1)
+            [result] = figures([probe(kernel, weight, 1)])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result[-1] < 0.5

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -22,15 +23,27 @@ STAND_IN_SCALE = 4 / FULL_RANGE
 TINY = 1e-150
 
 
-def probe(kernel: LinearKernel, weights: Sequence[Packed], seed: int) -> torch.Tensor:
-    """For each weight, all of one shape: relative error, gain, worst row's error, cosine, MSE, the output's amax and
-    the share of the allowance used. They are worked out for all at once, since torch calls are what a probe costs.
+class Probe(NamedTuple):
+    output: torch.Tensor  # [ROWS, N]; NaN if the kernel's had the wrong shape
+    expected: Expectation
 
-    All are NaN if the output has the wrong shape. What the kernel raises is passed on. Leave out weights for which
-    `kernel.refusal(weight.shape)` gives a reason, and those with NaN or negative block scales: they have no right
-    output.
+
+def probe(kernel: LinearKernel, weight: Packed, seed: int) -> Probe:
+    """What the kernel raises is passed on. A weight with NaN or negative block scales has no right output."""
+    weight = replace(weight, global_scale=_usable(weight.global_scale), input_scale=_usable(weight.input_scale))
+    inputs = make_inputs(ROWS, weight.shape[1], seed, weight.codes.device)
+    expected = expect(weight, inputs, kernel.scheme, torch.float32)
+    output = kernel.prepare(weight)(expected.x)
+    if misshapen(output, expected.exact.shape, expected.exact.device):
+        return Probe(torch.full_like(expected.exact, math.nan), expected)
+    return Probe(output.clone(), expected)  # a kernel may write its next output to the same memory
+
+
+def figures(probes: Sequence[Probe]) -> torch.Tensor:
+    """For each probe, all of one shape: relative error, gain, worst row's error, cosine, MSE, the output's amax and
+    the share of the allowance used. They are worked out for all at once, since torch calls are what a probe costs.
     """
-    outputs, expectations = zip(*(_run(kernel, weight, seed) for weight in weights), strict=True)
+    outputs, expectations = zip(*probes, strict=True)
     expected = Expectation.stacked(expectations)
     output, exact = torch.stack(outputs).double(), expected.exact  # [B, ROWS, N]
     by_row = torch.linalg.vector_norm(torch.stack([output - exact, output, exact]), dim=-1)  # [3, B, ROWS]
@@ -38,7 +51,7 @@ def probe(kernel: LinearKernel, weights: Sequence[Packed], seed: int) -> torch.T
     totals = torch.linalg.vector_norm(by_row, dim=-1)
     error, growth, _ = totals / totals[2]
     gain = (1 + growth.square() - error.square()) / 2  # by the law of cosines
-    figures = [
+    columns = [
         error,
         gain,
         (by_row[0] / by_row[2]).amax(-1),
@@ -47,17 +60,7 @@ def probe(kernel: LinearKernel, weights: Sequence[Packed], seed: int) -> torch.T
         output.abs().amax((1, 2)),
         expected.shares(output).amax(-1),
     ]
-    return torch.stack(figures, dim=-1).float()
-
-
-def _run(kernel: LinearKernel, weight: Packed, seed: int) -> tuple[torch.Tensor, Expectation]:
-    weight = replace(weight, global_scale=_usable(weight.global_scale), input_scale=_usable(weight.input_scale))
-    inputs = make_inputs(ROWS, weight.shape[1], seed, weight.codes.device)
-    expected = expect(weight, inputs, kernel.scheme, torch.float32)
-    output = kernel.prepare(weight)(expected.x)
-    if misshapen(output, expected.exact.shape, expected.exact.device):
-        return torch.full_like(expected.exact, math.nan), expected
-    return output.clone(), expected  # a kernel may write its next output to the same memory
+    return torch.stack(columns, dim=-1).float()
 
 
 def _usable(scale: float | None) -> float:

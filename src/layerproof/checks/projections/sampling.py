@@ -3,8 +3,8 @@
 import random
 from collections import defaultdict
 
-from layerproof.checkpoint.reader import OpenFiles
 from layerproof.checkpoint.scalars import read_scalars
+from layerproof.checkpoint.spans import OpenFiles
 from layerproof.checkpoint.weights import Format
 from layerproof.checks.projections.plan import LayerJob
 from layerproof.settings.projections import ProjectionSettings

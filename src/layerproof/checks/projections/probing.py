@@ -1,0 +1,46 @@
+"""A layer's matrices through the linear kernel as they pass by, with the figures worked out for many at a time."""
+
+import math
+from collections import defaultdict
+
+import torch
+
+from layerproof.backends.linear import LinearKernel
+from layerproof.checks.kernels.probe import Probe, figures, probe
+from layerproof.checks.projections.readings import KernelReading
+from layerproof.nvfp4.codec import Packed
+
+WAITING_SIDES = 2**17  # rows and columns of all probes that wait: their figures then take about 150 MB to work out
+
+
+class Prober:
+    def __init__(self, kernel: LinearKernel, seed: int) -> None:
+        self._kernel, self._seed = kernel, seed
+        self._waiting: dict[tuple[int, int], list[tuple[int, Probe]]] = defaultdict(list)
+        self._sides = 0
+        self._items: list[int] = []
+        self._figures: list[torch.Tensor] = []
+
+    def add(self, item: int, weight: Packed) -> None:
+        """A matrix, or one slab of it. A shape that the kernel refuses is left out."""
+        if self._kernel.refusal(weight.shape):
+            return
+        if self._sides + sum(weight.shape) > WAITING_SIDES:
+            self._work_out()
+        self._waiting[weight.shape].append((item, probe(self._kernel, weight, self._seed)))
+        self._sides += sum(weight.shape)
+
+    def readings(self) -> dict[int, KernelReading]:
+        """Each item's, from its worst slab. Only this waits for the device."""
+        self._work_out()
+        rows = torch.cat(self._figures).tolist() if self._figures else []
+        found = zip(self._items, map(KernelReading._make, rows), strict=True)
+        return dict(sorted(found, key=lambda pair: (math.isnan(pair[1].allowance_used), pair[1].allowance_used)))
+
+    def _work_out(self) -> None:
+        for alike in self._waiting.values():
+            items, probes = zip(*alike, strict=True)
+            self._items += items
+            self._figures.append(figures(probes))
+        self._waiting.clear()
+        self._sides = 0
