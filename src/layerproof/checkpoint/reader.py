@@ -123,19 +123,18 @@ class _Uplink:
         self._stream = torch.cuda.Stream(device)
         torch.cuda.set_stream(self._stream)
         buffers = torch.empty(2, PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
-        self._turns = cycle([(pinned, pinned.numpy().data, self._stream.record_event()) for pinned in buffers])
+        self._turns = cycle([(pinned, pinned.numpy().data) for pinned in buffers])
 
     def carry(self, queue: Iterator[Piece], files: OpenFiles, vacated: torch.cuda.Event) -> None:
         """Returns once the queue is empty and what this thread took from it has arrived."""
         self._stream.wait_event(vacated)
         try:
-            for (target, spans), (pinned, memory, copied) in zip(queue, self._turns, strict=False):
-                if not copied.query():  # asking keeps the GIL, and waiting hands it over
-                    copied.synchronize()
+            for (target, spans), (pinned, memory) in zip(queue, self._turns, strict=False):
                 files.fill(memory, spans)
+                if not self._stream.query():  # the copy from the other buffer, which is the next to be read into
+                    self._stream.synchronize()
                 size = target.shape[0]
                 target.copy_(pinned if size == PIECE_BYTES else pinned[:size], non_blocking=True)
-                copied.record(self._stream)
         finally:
             self._stream.synchronize()
 

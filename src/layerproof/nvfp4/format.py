@@ -7,3 +7,8 @@ MAX_SCALE = 448.0  # E4M3
 MIN_NORMAL_SCALE = 2.0**-6
 MIN_SCALE = 2.0**-9
 FULL_RANGE = MAX_CODE * MAX_SCALE  # 2688: a global scale is usually amax / FULL_RANGE
+
+# A block's sixteen codes are one int64. Without their sign bits it is zero exactly when they all are.
+CODE_MAGNITUDES = 0x7777_7777_7777_7777
+# Bytes of E4M3: positive ones sort as their values do.
+SMALLEST_NORMAL_BYTE, ONE_BYTE, NAN_BYTE, SIGN_BIT = 0x08, 0x38, 0x7F, 0x80

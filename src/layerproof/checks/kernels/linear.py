@@ -51,9 +51,9 @@ class Matmul:
             return Result(skipped=reason)
         weight = self._weight(device)
         inputs = make_inputs(self.rows, self.shape[1], 0, device, self.reach)
-        expected = expect(weight, inputs, kernel.scheme, torch.float64)
+        x, expected = expect(weight, inputs, kernel.scheme, torch.float64)
         judge = functools.partial(_judge, expected=expected)
-        x = _followed_by_nan(expected.x)
+        x = _followed_by_nan(x)
         soil_free_memory(device)
         run = functools.partial(call(kernel.prepare, weight), x)
         soil_free_memory(device)
@@ -95,9 +95,9 @@ class Layers:
         for seed, rows in enumerate((*ROWS, *reversed(ROWS))):
             for layer, weight in zip(layers, originals, strict=True):
                 inputs = make_inputs(rows, weight.shape[1], seed, device)
-                expected = expect(weight, inputs, kernel.scheme, torch.float64)
-                guards.append(guard(x=expected.x))
-                results.append(_judge(call(layer, expected.x), expected))
+                x, expected = expect(weight, inputs, kernel.scheme, torch.float64)
+                guards.append(guard(x=x))
+                results.append(_judge(call(layer, x), expected))
         return worst(*(intact() for intact in guards), *results)
 
 

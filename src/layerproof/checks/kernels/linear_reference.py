@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -36,22 +36,31 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Expectation:
-    x: torch.Tensor  # bf16 [M, K]
-    exact: torch.Tensor  # fp64 [M, N]
-    feature_sizes: torch.Tensor  # [N]: the norm of each row of the weight, without its global scale
-    plain_error: torch.Tensor  # [M], in units of those norms
+    """Held without the global scales, which are applied last and in fp64, so that none can overflow."""
+
+    products: torch.Tensor  # [M, N]
+    feature_sizes: torch.Tensor  # [N]: the norm of each row of the weight
+    input_sizes: torch.Tensor  # [M]
+    scale: float | torch.Tensor  # from a product to an output
+    plain_error: float | torch.Tensor  # of a row, for each unit of its input's size and in units of the features' sizes
 
     @classmethod
     def stacked(cls, many: Sequence["Expectation"]) -> "Expectation":
         """Of several weights of one shape, along a new first dimension."""
-        x, exact, sizes, error = (torch.stack([getattr(one, part.name) for one in many]) for part in fields(cls))
-        return cls(x, exact, sizes.unsqueeze(1), error)
+        products = torch.stack([one.products for one in many])
+        factors = torch.tensor([(one.scale, one.plain_error) for one in many], dtype=torch.float64, device="cpu")
+        scales, errors = factors.to(products.device, non_blocking=True).split(1, dim=1)  # [B, 1]
+        features = torch.stack([one.feature_sizes for one in many]).unsqueeze(1)
+        return cls(products, features, torch.stack([one.input_sizes for one in many]), scales.unsqueeze(1), errors)
+
+    @functools.cached_property
+    def exact(self) -> torch.Tensor:
+        return self.products.double() * self.scale
 
     def shares(self, output: torch.Tensor) -> torch.Tensor:
         """Of the allowance, for each row. Features count equally, so a fault in a small one is not drowned."""
-        return row_shares(
-            output.double() / self.feature_sizes, self.exact / self.feature_sizes, self.plain_error, DTYPE
-        )
+        sizes = self.feature_sizes.clamp(min=torch.finfo(torch.float32).tiny)  # so a row of zeros owes zeros
+        return row_shares(output.double() / sizes, self.exact / sizes, self.input_sizes * self.plain_error, DTYPE)
 
 
 @functools.lru_cache(maxsize=32)
@@ -70,8 +79,8 @@ def make_inputs(rows: int, width: int, seed: int, device: torch.device, reach: f
     return Inputs(both[0], both[1], {"W4A16": plain_sizes, "W4A4": rounded_sizes})
 
 
-def expect(weight: Packed, inputs: Inputs, scheme: Scheme, precision: torch.dtype) -> Expectation:
-    """Sums in `precision`. The global scales are applied last and in fp64, so that none can overflow."""
+def expect(weight: Packed, inputs: Inputs, scheme: Scheme, precision: torch.dtype) -> tuple[torch.Tensor, Expectation]:
+    """What to give the kernel, in bf16 [M, K], and what it owes for that, summed in `precision`."""
     assert weight.input_scale is not None
     n, k = weight.shape
     x = (inputs.values * weight.input_scale).to(DTYPE)
@@ -79,19 +88,15 @@ def expect(weight: Packed, inputs: Inputs, scheme: Scheme, precision: torch.dtyp
     seen = seen.to(precision)
     unscaled = replace(weight, global_scale=1.0)
     step = max(1, CHUNK_BYTES // (k * precision.itemsize))
-    if n <= step:  # most weights; each torch call saved is 2% of a probe
+    if n <= step:  # most weights; each torch call saved counts in a probe
         products, norms = _product_and_norms(seen, unscaled)
     else:
         chunks = [_product_and_norms(seen, unscaled.rows(start, start + step)) for start in range(0, n, step)]
         products, norms = (torch.cat(parts, -1) for parts in zip(*chunks, strict=True))
     # Over a weight row's norm, an output is typically as large as the input's RMS.
     typical = weight.input_scale * weight.global_scale * math.sqrt(max(n, NARROWEST_ROW) / k)
-    return Expectation(
-        x,
-        exact=products.double().mul_(input_scale * weight.global_scale),
-        feature_sizes=norms.clamp_(min=torch.finfo(torch.float32).tiny),  # so a row of zeros owes zeros
-        plain_error=inputs.sizes[scheme] * (PLAIN_ERROR * typical),
-    )
+    scale = input_scale * weight.global_scale
+    return x, Expectation(products, norms, inputs.sizes[scheme], scale, PLAIN_ERROR * typical)
 
 
 def _product_and_norms(x: torch.Tensor, weight: Packed) -> tuple[torch.Tensor, torch.Tensor]:

@@ -32,10 +32,10 @@ def probe(kernel: LinearKernel, weight: Packed, seed: int) -> Probe:
     """What the kernel raises is passed on. A weight with NaN or negative block scales has no right output."""
     weight = replace(weight, global_scale=_usable(weight.global_scale), input_scale=_usable(weight.input_scale))
     inputs = make_inputs(ROWS, weight.shape[1], seed, weight.codes.device)
-    expected = expect(weight, inputs, kernel.scheme, torch.float32)
-    output = kernel.prepare(weight)(expected.x)
-    if misshapen(output, expected.exact.shape, expected.exact.device):
-        return Probe(torch.full_like(expected.exact, math.nan), expected)
+    x, expected = expect(weight, inputs, kernel.scheme, torch.float32)
+    output = kernel.prepare(weight)(x)
+    if misshapen(output, expected.products.shape, x.device):
+        return Probe(torch.full_like(expected.products, math.nan), expected)
     return Probe(output.clone(), expected)  # a kernel may write its next output to the same memory
 
 

@@ -10,14 +10,13 @@ from layerproof.checks.kernels.probe import Probe, figures, probe
 from layerproof.checks.projections.readings import KernelReading
 from layerproof.nvfp4.codec import Packed
 
-WAITING_SIDES = 2**17  # rows and columns of all probes that wait: their figures then take about 150 MB to work out
+WAITING_ROWS = 2**17  # of weights of one shape: their figures then take about 150 MB to work out
 
 
 class Prober:
     def __init__(self, kernel: LinearKernel, seed: int) -> None:
         self._kernel, self._seed = kernel, seed
         self._waiting: dict[tuple[int, int], list[tuple[int, Probe]]] = defaultdict(list)
-        self._sides = 0
         self._items: list[int] = []
         self._figures: list[torch.Tensor] = []
 
@@ -25,22 +24,20 @@ class Prober:
         """A matrix, or one slab of it. A shape that the kernel refuses is left out."""
         if self._kernel.refusal(weight.shape):
             return
-        if self._sides + sum(weight.shape) > WAITING_SIDES:
-            self._work_out()
-        self._waiting[weight.shape].append((item, probe(self._kernel, weight, self._seed)))
-        self._sides += sum(weight.shape)
+        waiting = self._waiting[weight.shape]
+        waiting.append((item, probe(self._kernel, weight, self._seed)))
+        if len(waiting) * weight.shape[0] >= WAITING_ROWS:
+            self._work_out(weight.shape)
 
     def readings(self) -> dict[int, KernelReading]:
         """Each item's, from its worst slab. Only this waits for the device."""
-        self._work_out()
+        for shape in list(self._waiting):
+            self._work_out(shape)
         rows = torch.cat(self._figures).tolist() if self._figures else []
         found = zip(self._items, map(KernelReading._make, rows), strict=True)
         return dict(sorted(found, key=lambda pair: (math.isnan(pair[1].allowance_used), pair[1].allowance_used)))
 
-    def _work_out(self) -> None:
-        for alike in self._waiting.values():
-            items, probes = zip(*alike, strict=True)
-            self._items += items
-            self._figures.append(figures(probes))
-        self._waiting.clear()
-        self._sides = 0
+    def _work_out(self, shape: tuple[int, int]) -> None:
+        items, probes = zip(*self._waiting.pop(shape), strict=True)
+        self._items += items
+        self._figures.append(figures(probes))

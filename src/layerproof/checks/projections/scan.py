@@ -1,7 +1,8 @@
 """Every stored value, looked at once. A quick pass covers a whole batch; only what it flags is gone over again."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import torch
 
@@ -12,30 +13,15 @@ from layerproof.checkpoint.weights import Format, Weight
 from layerproof.checks.projections.batches import Slab
 from layerproof.checks.projections.readings import LOCATED, Spots, Values
 from layerproof.nvfp4.codec import Packed, unpack
-from layerproof.nvfp4.format import MAX_CODE
+from layerproof.nvfp4.format import CODE_MAGNITUDES, MAX_CODE, NAN_BYTE, ONE_BYTE, SIGN_BIT, SMALLEST_NORMAL_BYTE
 
-# A block's sixteen codes are one int64. Without their sign bits it is zero exactly when they all are.
-CODE_MAGNITUDES = 0x7777_7777_7777_7777
-# Bytes of E4M3: positive ones sort as their values do.
-SMALLEST_NORMAL, ONE, NAN, SIGN = 0x08, 0x38, 0x7F, 0x80
 SCALE_VALUES: list[float] = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().tolist()
 
 
 def scan(batch: Sequence[Slab], loaded: Loaded) -> list[Values]:
-    alike: dict[tuple[int, int], list[int]] = defaultdict(list)
-    order, summaries = [], []  # each summary row: the largest magnitude, the least row's, whether anything is odd
-    for index, slab in enumerate(batch):
-        if slab.weight.format is Format.NVFP4:
-            alike[slab.shape].append(index)
-        else:
-            order.append(index)
-            summaries.append(_summarise(slab.weight, loaded))
-    for (rows, _), indices in alike.items():
-        order += indices
-        summaries.append(_summarise_nvfp4([batch[index].weight for index in indices], rows, loaded))
-
+    order, summaries = zip(*_summaries([slab.weight for slab in batch], loaded), strict=True)
     found = {}
-    for index, (most, least, odd) in zip(order, torch.cat(summaries).tolist(), strict=True):
+    for index, (most, least, odd) in zip(chain(*order), torch.cat(summaries).tolist(), strict=True):
         slab, sound = batch[index], least > 0 and not odd
         if slab.weight.format is Format.NVFP4:
             scale, (global_scale, _) = SCALE_VALUES[int(most)], multipliers(slab.weight, loaded)
@@ -60,37 +46,58 @@ def merge(above: Values, below: Values) -> Values:
     )
 
 
-def _summarise_nvfp4(weights: list[Weight], height: int, loaded: Loaded) -> torch.Tensor:
+def _summaries(weights: list[Weight], loaded: Loaded) -> Iterator[tuple[list[int], torch.Tensor]]:
+    """Some of the weights' indices, and a row for each: its largest magnitude, its least row's, if anything is odd."""
+    fused: list[int] = []
+    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for index, weight in enumerate(weights):
+        if weight.format is not Format.NVFP4:
+            yield [index], _summarise(weight, loaded)
+        elif loaded.buffer.is_cuda and not weight.transposed:
+            fused.append(index)
+        else:
+            alike[weight.shape].append(index)
+    for indices in alike.values():
+        yield indices, summarise_alike([weights[index] for index in indices], loaded)
+    if fused:
+        from layerproof.checks.projections import triton_scan  # Triton is not installed beside every CPU build of torch
+
+        yield fused, triton_scan.summarise([weights[index] for index in fused], loaded)
+
+
+def summarise_alike(weights: list[Weight], loaded: Loaded) -> torch.Tensor:
+    """NVFP4 matrices of one shape. Their magnitudes are the bytes of the scales of blocks that are not zero."""
+
     def stacked(tensors: list[StoredTensor | None]) -> torch.Tensor:
         parts = [
             loaded[tensor].view(torch.uint8).T.flatten() if weight.transposed else loaded.raw(tensor)
             for weight, tensor in zip(weights, filter(None, tensors), strict=True)
         ]
-        return torch.cat(parts).view(len(weights), height, -1)
+        return torch.cat(parts).view(len(weights), weights[0].shape[0], -1)
 
     scales = stacked([weight.scales for weight in weights])  # [B, N, K/16]
     blocks = stacked([weight.data for weight in weights]).view(torch.int64)  # [B, N, K/16]
-    rows = ((scales & NAN) * blocks.bitwise_and_(CODE_MAGNITUDES).bool()).amax(-1)  # each row's largest live scale
+    rows = ((scales & NAN_BYTE) * blocks.bitwise_and_(CODE_MAGNITUDES).bool()).amax(-1)  # each row's largest live scale
     # Zero and subnormal bytes wrap around to join NaN and the negative ones.
-    odd = (scales - SMALLEST_NORMAL).amax(-1).amax(-1) >= NAN - SMALLEST_NORMAL
+    odd = (scales - SMALLEST_NORMAL_BYTE).amax(-1).amax(-1) >= NAN_BYTE - SMALLEST_NORMAL_BYTE
     return torch.stack([rows.amax(-1), rows.amin(-1), odd], dim=-1).float()
 
 
 def _examine_nvfp4(values: Values, weight: Packed, first_row: int) -> Values:
     scales = weight.scales.view(torch.uint8)
     live = (weight.codes.view(torch.int64) & CODE_MAGNITUDES).bool()
-    nan = (scales & NAN) == NAN
-    zero = ~(live & (scales & NAN).bool()).any(-1)
+    nan = (scales & NAN_BYTE) == NAN_BYTE
+    zero = ~(live & (scales & NAN_BYTE).bool()).any(-1)
     # A quantiser gives a dead block a scale of at most 1, or else one placeholder for all of them.
     least, most = scales.aminmax(dim=-1)
-    wiped = zero & (least > ONE) & (least != most)
+    wiped = zero & (least > ONE_BYTE) & (least != most)
     # A scale that underflows to zero leaves codes of 0 and 6 only; any other was written for a real scale.
     unscaled = zero & live.any(-1)
     wiped[unscaled] |= (unpack(weight.codes[unscaled]) % MAX_CODE).any(-1)
-    subnormal = scales[live & (scales < SMALLEST_NORMAL)].bincount(minlength=SMALLEST_NORMAL)[1:].tolist()
+    subnormal = scales[live & (scales < SMALLEST_NORMAL_BYTE)].bincount(minlength=SMALLEST_NORMAL_BYTE)[1:].tolist()
     return values._replace(
         non_finite=_spots(nan, first_row),
-        negative_scales=_spots((scales > SIGN) & ~nan, first_row),
+        negative_scales=_spots((scales > SIGN_BIT) & ~nan, first_row),
         zero_rows=_spots(zero, first_row),
         wiped_rows=_spots(wiped, first_row),
         subnormal_scales=tuple(subnormal) if any(subnormal) else (),
