@@ -16,9 +16,9 @@ from layerproof.checkpoint.tensors import DTYPES, WIDE_FLOATS, StoredTensor
 
 # What one thread reads and copies at a time. Smaller pieces are bound by the GIL, which every system call and every
 # torch call hands over, and larger ones fall out of the CPU's cache before the GPU has fetched them.
-PIECE_BYTES = 4 * 2**20
-THREADS = min(8, 2 * (os.cpu_count() or 1))
-SMALL_SHARE = 1 / 16  # of a piece: a read up to this size takes less time than handing it to a thread
+PIECE_BYTES = 6 * 2**20
+THREADS = min(12, 2 * (os.cpu_count() or 1))  # one copies 2 to 7 GB/s out of the page cache, by the host
+SMALL_SHARE = 1 / 24  # of a piece: a read up to this size takes less time than handing it to a thread
 ALIGNMENT = 256  # as a fresh allocation's: cuBLAS picks its kernel, and so its rounding, by the address
 
 Piece = tuple[torch.Tensor, list[Span]]  # a part of the buffer, and the reads that fill it

@@ -2,9 +2,11 @@
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import threading
 import traceback
@@ -25,6 +27,8 @@ from layerproof.errors import CannotRunError, LayerproofError
 Result = TypeVar("Result")
 
 SPAWN = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+# How long a thread waits for the GIL before it asks. At Python's 5 ms, the reader's threads idle while others compute.
+SWITCH_SECONDS = 1e-4
 
 
 class WorkerCrashedError(CannotRunError):
@@ -119,6 +123,8 @@ def _start(output: str, updates: Connection) -> None:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     faulthandler.enable()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()  # what torch has imported, or each full collection would stall the device to walk it
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak with a warning
     _lifetime.enter_context(progress.listening(updates.send))
     threading.Thread(target=_die_with_parent, args=[output], daemon=True).start()

@@ -1,5 +1,6 @@
 """A layer's matrices through the linear kernel as they pass by, with the figures worked out for many at a time."""
 
+import functools
 import math
 from collections import defaultdict
 
@@ -7,25 +8,33 @@ import torch
 
 from layerproof.backends.linear import LinearKernel
 from layerproof.checks.kernels.probe import Probe, figures, probe
+from layerproof.checks.projections.plan import LayerJob
 from layerproof.checks.projections.readings import KernelReading
+from layerproof.checks.projections.sampling import kernel_sample
 from layerproof.nvfp4.codec import Packed
+from layerproof.settings.projections import ProjectionSettings
 
 WAITING_ROWS = 2**17  # of weights of one shape: their figures then take about 150 MB to work out
 
 
 class Prober:
-    def __init__(self, kernel: LinearKernel, seed: int) -> None:
-        self._kernel, self._seed = kernel, seed
+    def __init__(self, kernel: LinearKernel, job: LayerJob, settings: ProjectionSettings) -> None:
+        self._kernel, self._job, self._settings = kernel, job, settings
         self._waiting: dict[tuple[int, int], list[tuple[int, Probe]]] = defaultdict(list)
         self._items: list[int] = []
         self._figures: list[torch.Tensor] = []
+
+    @functools.cached_property
+    def sample(self) -> set[int]:
+        """The items to add. Drawn when first asked for, by which time the reader is busy."""
+        return kernel_sample(self._job, self._settings)
 
     def add(self, item: int, weight: Packed) -> None:
         """A matrix, or one slab of it. A shape that the kernel refuses is left out."""
         if self._kernel.refusal(weight.shape):
             return
         waiting = self._waiting[weight.shape]
-        waiting.append((item, probe(self._kernel, weight, self._seed)))
+        waiting.append((item, probe(self._kernel, weight, self._settings.seed)))
         if len(waiting) * weight.shape[0] >= WAITING_ROWS:
             self._work_out(weight.shape)
 

@@ -22,7 +22,6 @@ from layerproof.checks.projections.diagnosis import Diagnostician
 from layerproof.checks.projections.plan import Item, LayerJob
 from layerproof.checks.projections.probing import Prober
 from layerproof.checks.projections.readings import Agreement, LayerResult, Reading, Values
-from layerproof.checks.projections.sampling import kernel_sample
 from layerproof.checks.projections.scan import merge, scan
 from layerproof.device.memory import peak_memory
 from layerproof.settings.fields import GB
@@ -39,9 +38,9 @@ class SlabReading(NamedTuple):
 @torch.inference_mode()
 def sweep(device: torch.device, job: LayerJob, settings: ProjectionSettings, kernel_ref: str | None) -> LayerResult:
     """With no `kernel_ref`, nothing goes through a kernel."""
-    prober = None if kernel_ref is None else Prober(load_linear_kernel(kernel_ref, device), settings.seed)
+    prober = None if kernel_ref is None else Prober(load_linear_kernel(kernel_ref, device), job, settings)
     with peak_memory(device) as peak:
-        readings = list(_readings(job, settings, prober, reader_for(device)))
+        readings = list(_readings(job, prober, reader_for(device)))
         for index, probed in (prober.readings() if prober else {}).items():
             readings[index] = readings[index]._replace(kernel=probed)
         if job.recipe is Recipe.AWQ:
@@ -51,13 +50,12 @@ def sweep(device: torch.device, job: LayerJob, settings: ProjectionSettings, ker
     )
 
 
-def _readings(job: LayerJob, settings: ProjectionSettings, prober: Prober | None, reader: Reader) -> Iterator[Reading]:
-    sample = kernel_sample(job, settings) if prober else set()
+def _readings(job: LayerJob, prober: Prober | None, reader: Reader) -> Iterator[Reading]:
     diagnostician = Diagnostician(job, reader)
     parts = (
         part
         for batch, loaded in read_ahead(batches(slabs(job.items)), reader)
-        for part in _measure_batch(batch, loaded, job, prober, sample)
+        for part in _measure_batch(batch, loaded, job, prober)
     )
     for index, of_item in groupby(parts, key=lambda part: part.item):
         item = job.items[index]
@@ -67,14 +65,12 @@ def _readings(job: LayerJob, settings: ProjectionSettings, prober: Prober | None
         yield reading
 
 
-def _measure_batch(
-    batch: list[Slab], loaded: Loaded, job: LayerJob, prober: Prober | None, sample: set[int]
-) -> Iterator[SlabReading]:
+def _measure_batch(batch: list[Slab], loaded: Loaded, job: LayerJob, prober: Prober | None) -> Iterator[SlabReading]:
     """The scan and the comparison each come back from the device once for the whole batch."""
     values, sums = scan(batch, loaded), _compare(batch, loaded, job)
     for place, slab in enumerate(batch):
         # A kernel is not to blame for what it makes of a broken weight.
-        if prober and slab.item in sample and values[place].is_sound:
+        if prober and slab.item in prober.sample and values[place].is_sound:
             prober.add(slab.item, packed(slab.weight, loaded))
         scales = multipliers(slab.weight, loaded) if slab.weight.format is Format.NVFP4 else (None, None)
         yield SlabReading(slab.item, values[place], scales, sums.get(place))
