@@ -34,6 +34,11 @@ def test_files_as_people_save_them(config, encoding):
     assert (str(settings.targets[0]), settings.kernels.timeout_seconds) == ("vllm:h100:tp2", 0.001)
 
 
+def test_a_card_has_the_rules_of_the_one_that_it_is_like():
+    targets = Settings(targets="vllm:H200:tp8,sglang:gb300").targets
+    assert list(map(str, targets)) == ["vllm:h100:tp8", "sglang:b200:tp1"]
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

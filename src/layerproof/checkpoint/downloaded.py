@@ -139,8 +139,7 @@ def follow_stubs(checkpoint: Checkpoint) -> None:
             file, offset = moved[tensor.file, tensor.offset] if tensor.length else (os.devnull, 0)
             checkpoint.tensors[name] = tensor._replace(file=file, offset=offset)
     if files.stubs:
-        for derived in vars(checkpoint).keys() - Checkpoint.__dataclass_fields__.keys():
-            delattr(checkpoint, derived)  # cached properties, which hold the old addresses
+        checkpoint.tensors_moved()
 
 
 def _ref_path(origin: Origin, revision: str) -> Path:

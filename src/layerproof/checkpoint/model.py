@@ -10,11 +10,12 @@ from typing import Any
 
 from layerproof.checkpoint.dialects import foreign_dialect, nested_text_config
 from layerproof.checkpoint.files import Files, LocalFiles, is_lfs_pointer, read_json
+from layerproof.checkpoint.grouping import group_weights
 from layerproof.checkpoint.header import MAX_TENSORS, BadHeaderError, CutHeaderError, Header, read_header
 from layerproof.checkpoint.names import module_of, natural_order
 from layerproof.checkpoint.selection import weight_files
 from layerproof.checkpoint.tensors import StoredTensor
-from layerproof.checkpoint.weights import Format, Weight, group_weights
+from layerproof.checkpoint.weights import Format, Weight
 
 CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
@@ -68,6 +69,17 @@ class Checkpoint:
     def text_config(self) -> dict[str, Any]:
         """The language model's config, which a multimodal model nests."""
         return self.config | nested_text_config(self.config)
+
+    def tensors_moved(self) -> None:
+        """Call after changing `tensors`: what was derived from them holds their old addresses."""
+        for derived in ("weights", "modules"):
+            vars(self).pop(derived, None)
+
+    def read_from(self, shards: "Checkpoint") -> None:
+        """Takes the folder of its shards for its own, for loaders that go by the folder. Its damage stays known."""
+        self.files, self.index, self.headers = shards.files, shards.index, shards.headers
+        self.tensors, self.foreign_dialect = shards.tensors, shards.foreign_dialect
+        self.tensors_moved()
 
     @cached_property
     def foreign_dialect(self) -> str | None:

@@ -51,7 +51,7 @@ def shard(checkpoint: Checkpoint, settings: Settings) -> tuple[Outcome, Checkpoi
         shards = publish(checkpoint, layouts, draft, code=settings.trust_remote_code)
     outcome = _outcome(checkpoint, shards, provided, freeing)
     if isinstance(checkpoint.files, DownloadedFiles) and checkpoint.files.stubs:
-        _stand_in(shards, checkpoint)
+        checkpoint.read_from(shards)
     if settings.storage.budget_gb is not None:
         pruned = prune(int(settings.storage.budget_gb * GB))
         outcome.metrics["pruned_bytes"] = pruned.freed_bytes
@@ -107,10 +107,3 @@ def _outcome(
         cases = (Case(name, f"was not deleted: it {why}") for name, why in sorted(freeing.kept.items()))
         outcome.findings += ORIGINALS_KEPT.over(cases)
     return outcome
-
-
-def _stand_in(shards: Checkpoint, checkpoint: Checkpoint) -> None:
-    """Gives `checkpoint` a folder that holds all of its tensors, for loaders that go by the folder."""
-    damage = checkpoint.damage
-    vars(checkpoint).clear()
-    vars(checkpoint).update(vars(shards), damage=damage)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from safetensors.torch import load, save_file
 
+from layerproof.checkpoint.grouping import NVFP4_SUFFIXES
 from layerproof.checkpoint.model import CONFIG, INDEX, QUANT_CONFIG, SINGLE_FILE, open_folder
 from layerproof.checkpoint.names import role_of
-from layerproof.checkpoint.weights import NVFP4_SUFFIXES, Dialect
+from layerproof.checkpoint.weights import Dialect
 from layerproof.nvfp4.codec import Packed, decode, encode
 
 SHARDS = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")

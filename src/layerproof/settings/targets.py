@@ -3,17 +3,25 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt, model_validator
+from pydantic import BeforeValidator, PositiveInt, model_validator
 
 from layerproof.settings.fields import AnyCase, Section
 
 Engine = Literal["vllm", "sglang"]
 Gpu = Literal["a100", "h100", "b200"]
 
+BLACKWELL: Gpu = "b200"  # multiplies in FP4. On the others Marlin decodes the weights, and inputs stay as they are.
+# Engines choose kernels by a card's architecture, so these have the rules of the card that they are like.
+LIKE: dict[str, Gpu] = {
+    "a800": "a100",
+    **dict.fromkeys(("h200", "gh200", "h800", "h20"), "h100"),
+    **dict.fromkeys(("gb200", "b300", "gb300"), "b200"),
+}
+
 
 class Target(Section):
     engine: Annotated[Engine, AnyCase]
-    gpu: Annotated[Gpu, AnyCase]
+    gpu: Annotated[Gpu, BeforeValidator(lambda card: LIKE.get(str(card), card)), AnyCase]
     tp: PositiveInt = 1
     """The tensor-parallel size."""
 

@@ -84,6 +84,34 @@ def test_one_bad_fp8_scale(run, edited, device, value, rule):
     assert verdicts(run(model, device=device)) == {(rule, "error", name)}
 
 
+@pytest.mark.parametrize("factor", [1e3, 1e-3])
+def test_fp8_row_scales_that_are_all_far_off(run, edited, device, factor):
+    name = "model.layers.0.self_attn.o_proj"
+    model = edited("llama-ct-mixed", lambda t: t[f"{name}.weight_scale"].mul_(factor))
+    assert verdicts(run(model, device=device)) == {("magnitude-outlier", "error", name)}
+
+
+def test_super_weights_dead_experts_and_what_the_source_holds_too_are_no_outliers(run, edited):
+    def kill_most_experts(tensors):
+        for name, tensor in tensors.items():
+            if ".experts." in name and ".experts.3." not in name:
+                tensor.mul_(1e-6)
+
+    loud = edited("llama-bf16", lambda t: t[f"{DOWN}.weight"].mul_(1e3))
+    assert verdicts(run(loud)) == {("magnitude-outlier", "error", DOWN)}
+    assert verdicts(run(loud, loud)) == set()
+    assert verdicts(run(edited("llama-bf16", lambda t: t[f"{DOWN}.weight"][3, 7].fill_(200)))) == set()
+    assert verdicts(run(edited("qwen3-moe-bf16", kill_most_experts))) == set()
+
+
+@pytest.mark.parametrize("value", [0, -1])
+def test_one_awq_factor_that_is_not_positive(run, edited, device, value):
+    name = "model.layers.1.self_attn.o_proj.pre_quant_scale"
+    [finding] = run(edited("llama-modelopt-awq", lambda t: t[name][5].fill_(value)), device=device).findings
+    assert (finding.rule, finding.tensors) == ("bad-awq-factor", [name])
+    assert "[0, 5]" in finding.message
+
+
 @pytest.mark.parametrize(
     ("rows", "settings", "config", "severity"),
     [

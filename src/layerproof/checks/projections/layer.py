@@ -28,7 +28,9 @@ _broken_kernels: dict[str, Finding] = {}
 def measure_layer(job: LayerJob, settings: Settings) -> LayerResult:
     content = job.digest or digest(job.tensors)
     pairing = [(item.weight.name, item.fit.name, _rows_of(item.source)) for item in job.items if item.source]
-    subject = content, digest(job.source_tensors) if job.source_tensors else None, pairing, job.recipe, job.plain_norms
+    source = digest(job.source_tensors) if job.source_tensors else None
+    turned = [item.weight.name for item in job.items if item.weight.transposed]  # by the config, not by the bytes
+    subject = content, turned, source, pairing, job.recipe, job.plain_norms
     with lease(settings.device) as worker:
         kernel, gap = _kernel_for(job, settings, worker)
         key = cache_key("projections", subject, settings.projections, kernel, worker.device.kind)

@@ -56,7 +56,7 @@ class Item(NamedTuple):
     def is_learnt_weight(self) -> bool:
         """Not a bias, a table or a buffer, for which zero is a natural value."""
         assert self.weight.data is not None
-        named_so = self.weight.data.name.endswith((".weight", "_proj", ".pre_quant_scale"))
+        named_so = self.weight.data.name.endswith((".weight", "_proj")) or self.weight.is_awq_factors
         return not self.is_plain or (named_so and self.weight.data.dtype in WIDE_FLOATS)
 
     def limits(self, recipe: Recipe) -> Limits:

@@ -29,8 +29,9 @@ class Values(NamedTuple):
     """A matrix by itself."""
 
     amax: float
+    least_row: float  # the smallest of the rows' largest magnitudes
     non_finite: Spots = Spots()  # block scales of NVFP4; elements of any other format
-    negative_scales: Spots = Spots()
+    negative_scales: Spots = Spots()  # of AWQ's factors, the zeros too
     zero_rows: Spots = Spots()
     wiped_rows: Spots = Spots()  # zero rows whose codes and scales contradict each other
     largest_scale: float = 0.0

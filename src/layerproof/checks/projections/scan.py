@@ -24,11 +24,11 @@ def scan(batch: Sequence[Slab], loaded: Loaded) -> list[Values]:
     for index, (most, least, odd) in zip(chain(*order), torch.cat(summaries).tolist(), strict=True):
         slab, sound = batch[index], least > 0 and not odd
         if slab.weight.format is Format.NVFP4:
-            scale, (global_scale, _) = SCALE_VALUES[int(most)], multipliers(slab.weight, loaded)
-            values = Values(MAX_CODE * scale * abs(global_scale), largest_scale=scale)
+            scale, unit = SCALE_VALUES[int(most)], MAX_CODE * abs(multipliers(slab.weight, loaded)[0])
+            values = Values(scale * unit, SCALE_VALUES[int(least)] * unit, largest_scale=scale)
             found[index] = values if sound else _examine_nvfp4(values, packed(slab.weight, loaded), slab.first_row)
         else:
-            found[index] = Values(most) if sound else _examine(Values(most), slab, loaded)
+            found[index] = Values(most, least) if sound else _examine(Values(most, least), slab, loaded)
     return [found[index] for index in range(len(batch))]
 
 
@@ -37,6 +37,7 @@ def merge(above: Values, below: Values) -> Values:
     counts = filter(None, (above.subnormal_scales, below.subnormal_scales))
     return Values(
         amax=max(above.amax, below.amax),
+        least_row=min(above.least_row, below.least_row),
         non_finite=above.non_finite.plus(below.non_finite),
         negative_scales=above.negative_scales.plus(below.negative_scales),
         zero_rows=above.zero_rows.plus(below.zero_rows),
@@ -126,6 +127,8 @@ def _values(weight: Weight, loaded: Loaded) -> torch.Tensor:
 
 
 def _negative_scales(weight: Weight, loaded: Loaded) -> torch.Tensor:
+    if weight.is_awq_factors:
+        return _values(weight, loaded) <= 0
     if weight.format is not Format.FP8 or weight.scales is None:
         return loaded.buffer.new_zeros(1, dtype=torch.bool)
     return torch.atleast_1d(scale_values(loaded[weight.scales]) < 0)

@@ -5,9 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from layerproof.checkpoint.grouping import owner_of
 from layerproof.checkpoint.names import role_of
 from layerproof.checkpoint.recipe import Recipe
-from layerproof.checkpoint.weights import Format, owner_of
+from layerproof.checkpoint.weights import Format
 from layerproof.checks.projections.awq_gains import Compared, chain_of, feeder_of
 from layerproof.checks.projections.limits import WORST_BLOCK_DB
 from layerproof.checks.projections.plan import Fit, Item, Plan

@@ -37,9 +37,9 @@ def unsound_values(item: Item, reading: Reading) -> Iterator[Fault]:
         noun = "NaN block scale" if nvfp4 else "non-finite value"
         yield Fault(rule, Case(name, f"has {bad.told(noun)}", bad.total, 0, bad.total))
     if (bad := values.negative_scales).total:
-        yield Fault(
-            rules.NEGATIVE_BLOCK_SCALE, Case(name, f"has {bad.told('negative scale')}", bad.total, 0, bad.total)
-        )
+        rule = rules.BAD_AWQ_FACTOR if item.weight.is_awq_factors else rules.NEGATIVE_BLOCK_SCALE
+        noun = "zero or negative factor" if item.weight.is_awq_factors else "negative scale"
+        yield Fault(rule, Case(name, f"has {bad.told(noun)}", bad.total, 0, bad.total))
     # NVFP4's magnitude is its global scale's, which the structure stage judges.
     limit = ABSURD_IN_VECTOR if item.is_vector else ABSURD_IN_MATRIX
     if not nvfp4 and not values.non_finite.total and values.amax > limit:

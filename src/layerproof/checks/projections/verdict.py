@@ -8,6 +8,7 @@ from layerproof.checkpoint.weights import Format
 from layerproof.checks.projections import source_rules, value_rules
 from layerproof.checks.projections.awq_gains import with_norm_gains
 from layerproof.checks.projections.coverage import Measured, coverage_gaps, coverage_metrics
+from layerproof.checks.projections.magnitudes import magnitude_outliers
 from layerproof.checks.projections.plan import Plan
 from layerproof.checks.projections.readings import LayerResult
 from layerproof.checks.projections.value_rules import Fault
@@ -16,6 +17,7 @@ from layerproof.report.findings import Case, Finding, Rule, Severity
 from layerproof.report.record import Outcome
 from layerproof.report.rules.kernels import KERNEL_MISMATCH
 from layerproof.settings import Settings
+from layerproof.settings.targets import BLACKWELL
 
 
 def judge(plan: Plan, results: Sequence[LayerResult], settings: Settings) -> Outcome:
@@ -29,6 +31,7 @@ def judge(plan: Plan, results: Sequence[LayerResult], settings: Settings) -> Out
     if findings:  # the wrong source: what was measured against it means nothing
         measured = [(item, reading._replace(agreement=None)) for item, reading in measured]
     faults += _value_faults(plan, measured, settings)
+    faults += magnitude_outliers(measured)
     faults += _kernel_faults(measured)
     findings += _findings(faults)
     findings += {finding.rule: finding for result in results for finding in result.kernel_findings}.values()
@@ -46,7 +49,7 @@ def judge(plan: Plan, results: Sequence[LayerResult], settings: Settings) -> Out
 def _value_faults(plan: Plan, measured: Measured, settings: Settings) -> Iterator[Fault]:
     config = plan.checkpoint.text_config
     fp16 = "float16" in (config.get("dtype"), config.get("torch_dtype"))
-    served_by_marlin = not settings.targets or any(target.gpu != "b200" for target in settings.targets)
+    served_by_marlin = not settings.targets or any(target.gpu != BLACKWELL for target in settings.targets)
     live = defaultdict(list)
     for item, reading in measured:
         if item.is_learnt_weight:

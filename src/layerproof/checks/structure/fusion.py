@@ -10,6 +10,7 @@ from layerproof.checks.structure.readings import GLOBAL, Reading
 from layerproof.checks.structure.survey import Results, Survey
 from layerproof.report.findings import Case, Finding, Severity
 from layerproof.report.rules.scales import FUSED_PRECISION_MISMATCH, FUSED_SCALE_MISMATCH
+from layerproof.settings.targets import BLACKWELL
 
 SAME_WITHIN = 1e-6  # a few roundings of fp32, as when a converter takes reciprocals
 
@@ -87,7 +88,7 @@ def _unequal_scales(
     else:
         change = "shrink" if groups[0][0].dialect is Dialect.COMPRESSED_TENSORS else "grow"
         effect = f"vLLM and SGLang keep the largest stored scale, so the other members {change}."
-    keeps_both = are_experts and {(target.engine, target.gpu) for target in survey.targets} == {("sglang", "b200")}
+    keeps_both = are_experts and {(target.engine, target.gpu) for target in survey.targets} == {("sglang", BLACKWELL)}
     severity: Severity = "warning" if keeps_both else "error"
     yield FUSED_SCALE_MISMATCH.at(
         message,

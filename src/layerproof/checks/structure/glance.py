@@ -7,9 +7,9 @@ from layerproof.checkpoint.tensors import StoredTensor
 from layerproof.checkpoint.weights import Format, Weight
 from layerproof.checks.structure.readings import Reading
 from layerproof.checks.structure.survey import Survey
+from layerproof.nvfp4.format import CODE_MAGNITUDES
 
 PLACES, BYTES_AT_EACH = 16, 64
-CODE_MAGNITUDES = 0x77  # a byte of two codes, less their signs
 LARGE_SCALE = 0x60  # 32 in E4M3
 
 

@@ -9,7 +9,7 @@ from layerproof.checks.structure.survey import Results, Survey
 from layerproof.nvfp4.format import BLOCK
 from layerproof.report.findings import Case
 from layerproof.report.rules.targets import TENSOR_PARALLEL_MISFIT
-from layerproof.settings.targets import Gpu
+from layerproof.settings.targets import BLACKWELL, Gpu
 
 SIZES = range(1, 17)  # those that are listed; a target may ask for any
 SPLIT_ALONG_INPUTS = frozenset({"o_proj", "o_b_proj", "out_proj", "down_proj", "dense", "fc2", "dense_4h_to_h"})
@@ -47,7 +47,7 @@ def _split_weights(survey: Survey) -> dict[tuple[int, bool], list[Weight]]:
 
 def _misfits(survey: Survey, weights: dict[tuple[int, bool], list[Weight]], gpu: Gpu, size: int) -> Iterator[Case]:
     for (inputs, are_gated_experts), alike in weights.items():
-        multiple = CUTLASS_EXPERT_MULTIPLE if are_gated_experts and gpu == "b200" else BLOCK
+        multiple = CUTLASS_EXPERT_MULTIPLE if are_gated_experts and gpu == BLACKWELL else BLOCK
         if inputs % (size * multiple):
             detail = f"has {inputs / size:g} of its {inputs} inputs on each rank, which is no multiple of {multiple}"
             yield from (Case(weight.name, detail) for weight in alike)

@@ -1,7 +1,8 @@
 """Does each quantised weight have the tensors that decode it and its inputs?"""
 
 from layerproof.checkpoint.dialects import SCALING_ALGORITHMS
-from layerproof.checkpoint.weights import NVFP4_SUFFIXES, Format, Weight
+from layerproof.checkpoint.grouping import NVFP4_SUFFIXES
+from layerproof.checkpoint.weights import Format, Weight
 from layerproof.checks.structure.survey import Results, Survey, graded
 from layerproof.report.findings import Case, Severity
 from layerproof.report.rules.config import W4A4_WITHOUT_INPUT_SCALES

@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from layerproof.checkpoint.grouping import owner_of
 from layerproof.checkpoint.model import Checkpoint, DamageKind
 from layerproof.checkpoint.names import Role, module_of, role_of
-from layerproof.checkpoint.weights import Format, Weight, owner_of
+from layerproof.checkpoint.weights import Format, Weight
 from layerproof.checks.structure.architecture import Architecture
 from layerproof.checks.structure.claims import Claims
 from layerproof.checks.structure.readings import Reading, read_scales
 from layerproof.report.findings import Case, Finding, NotChecked, Rule, Severity
-from layerproof.settings.targets import Target
+from layerproof.settings.targets import BLACKWELL, Target
 
 Results = Iterator[Finding | NotChecked]
 
@@ -98,7 +99,7 @@ class Survey:
     @property
     def input_scale_severity(self) -> Severity:
         """Only Blackwell's kernels quantise activations to 4 bits. Elsewhere Marlin runs, and ignores the scale."""
-        return "error" if not self.targets or any(target.gpu == "b200" for target in self.targets) else "warning"
+        return "error" if not self.targets or any(target.gpu == BLACKWELL for target in self.targets) else "warning"
 
 
 def graded(rule: Rule, cases: Iterable[tuple[Case, Severity]]) -> Iterator[Finding]:

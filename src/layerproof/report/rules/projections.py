@@ -34,6 +34,22 @@ ABSURD_MAGNITUDE = Rule(
     why="Activations overflow. A flipped exponent bit, or a scale stored as its reciprocal, looks like this.",
     hint="Compare the tensor with the source (--source), then copy or export it again.",
 )
+MAGNITUDE_OUTLIER = Rule(
+    name="magnitude-outlier",
+    severity="error",
+    blame="checkpoint",
+    summary="A plain, FP8 or MXFP4 projection is far larger or smaller than its peers, in all of its rows.",
+    why="Its output drowns the rest of the layer, or vanishes. A scale applied twice, or left out, looks like this.",
+    hint="Compare the tensor with the source (--source), which then has the last word, and export it again.",
+)
+BAD_AWQ_FACTOR = Rule(
+    name="bad-awq-factor",
+    severity="error",
+    blame="checkpoint",
+    summary="A pre_quant_scale is zero or negative in some channels.",
+    why="AWQ's factors are powers of magnitudes, and so positive. Those inputs are lost, or have the wrong sign.",
+    hint="The file is damaged, or the factors underflowed in a cast. Copy or export it again.",
+)
 ZEROED_TENSOR = Rule(
     name="zeroed-tensor",
     severity="error",

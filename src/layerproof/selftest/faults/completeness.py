@@ -2,8 +2,9 @@
 
 import torch
 
+from layerproof.checkpoint.grouping import NVFP4_SUFFIXES
 from layerproof.checkpoint.names import module_of, role_of, with_expert
-from layerproof.checkpoint.weights import NVFP4_SUFFIXES, Dialect, Format
+from layerproof.checkpoint.weights import Dialect, Format
 from layerproof.nvfp4.format import BLOCK, MAX_SCALE
 from layerproof.report.rules import structure as rules
 from layerproof.selftest.fault import fault

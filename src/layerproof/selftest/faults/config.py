@@ -4,8 +4,9 @@ import json
 
 import torch
 
+from layerproof.checkpoint.grouping import NVFP4_SUFFIXES
 from layerproof.checkpoint.model import CONFIG
-from layerproof.checkpoint.weights import NVFP4_SUFFIXES, Dialect
+from layerproof.checkpoint.weights import Dialect
 from layerproof.report.rules import config as rules
 from layerproof.selftest.fault import fault
 from layerproof.selftest.specimen import Specimen

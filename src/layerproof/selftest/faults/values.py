@@ -2,31 +2,34 @@
 
 import math
 
+import torch
+
 from layerproof.checkpoint.names import module_of
+from layerproof.checkpoint.weights import Dialect
+from layerproof.nvfp4.format import NAN_BYTE, SIGN_BIT, SMALLEST_NORMAL_BYTE
 from layerproof.report.rules import projections as rules
 from layerproof.selftest.fault import fault
 from layerproof.selftest.faults.completeness import in_fp8
 from layerproof.selftest.specimen import Specimen
 
-# Bytes of E4M3.
-NAN, SIGN, SUBNORMAL, LARGEST = 0x7F, 0x80, 0x04, 0x7E
+SUBNORMAL_BYTE, LARGEST_BYTE = SMALLEST_NORMAL_BYTE // 2, NAN_BYTE - 1
 
 
 @fault(rules.NAN_BLOCK_SCALE)
 def one_nan_block_scale(specimen: Specimen) -> str:
-    specimen.bytes_of(specimen.site(), specimen.scales)[specimen.end, specimen.end] = NAN
+    specimen.bytes_of(specimen.site(), specimen.scales)[specimen.end, specimen.end] = NAN_BYTE
     return specimen.site()
 
 
 @fault(rules.NAN_BLOCK_SCALE)
 def one_nan_block_scale_with_a_sign(specimen: Specimen) -> str:
-    specimen.bytes_of(specimen.site("up_proj"), specimen.scales)[specimen.end, specimen.end] = NAN | SIGN
+    specimen.bytes_of(specimen.site("up_proj"), specimen.scales)[specimen.end, specimen.end] = NAN_BYTE | SIGN_BIT
     return specimen.site("up_proj")
 
 
 @fault(rules.NEGATIVE_BLOCK_SCALE)
 def one_negative_block_scale(specimen: Specimen) -> str:
-    specimen.bytes_of(specimen.site(), specimen.scales)[specimen.end, specimen.end] |= SIGN
+    specimen.bytes_of(specimen.site(), specimen.scales)[specimen.end, specimen.end] |= SIGN_BIT
     return specimen.site()
 
 
@@ -43,13 +46,33 @@ def one_infinity_in_the_embedding(specimen: Specimen) -> str:
 @fault(rules.NON_FINITE_VALUES)
 def one_nan_in_an_fp8_weight(specimen: Specimen) -> str:
     name = in_fp8(specimen)
-    specimen.bytes_of(name, "weight")[specimen.end, specimen.end] = NAN
+    specimen.bytes_of(name, "weight")[specimen.end, specimen.end] = NAN_BYTE
     return name
 
 
 @fault(rules.ABSURD_MAGNITUDE)
 def flipped_exponent_bit_in_a_norm(specimen: Specimen) -> str:
     return _set_one(specimen, "post_attention_layernorm", 2.0**64)
+
+
+@fault(rules.MAGNITUDE_OUTLIER)
+def plain_projection_a_thousand_times_too_large(specimen: Specimen) -> str:
+    return _plain_and_multiplied(specimen, 1e3)
+
+
+@fault(rules.MAGNITUDE_OUTLIER)
+def plain_projection_a_thousand_times_too_small(specimen: Specimen) -> str:
+    return _plain_and_multiplied(specimen, 1e-3)
+
+
+@fault(rules.BAD_AWQ_FACTOR)
+def one_awq_factor_zeroed(specimen: Specimen) -> str:
+    for table in specimen.declarations if specimen.dialect is Dialect.MODELOPT else ():
+        table["quant_algo"] = "NVFP4_AWQ"
+    for name in specimen.sites("o_proj"):
+        specimen.put(name, {"pre_quant_scale": torch.ones(specimen.values(name).shape[1], dtype=torch.bfloat16)})
+    specimen.tensors[f"{specimen.site('o_proj')}.pre_quant_scale"][specimen.end] = 0
+    return specimen.site("o_proj")
 
 
 @fault(rules.ZEROED_TENSOR)
@@ -105,8 +128,16 @@ def dead_expert(specimen: Specimen) -> str:
 def scales_that_marlin_flushes(specimen: Specimen) -> str:
     """One outlier takes the top of the range, and leaves every other block at the bottom."""
     scales = specimen.bytes_of(specimen.site(), specimen.scales)
-    scales.fill_(SUBNORMAL)[specimen.end, specimen.end] = LARGEST
+    scales.fill_(SUBNORMAL_BYTE)[specimen.end, specimen.end] = LARGEST_BYTE
     return specimen.site()
+
+
+def _plain_and_multiplied(specimen: Specimen, factor: float) -> str:
+    name = specimen.site("o_proj")
+    specimen.dequantise(name)
+    specimen.exclude(name)
+    specimen.tensors[f"{name}.weight"] *= factor
+    return name
 
 
 def _set_one(specimen: Specimen, part: str, value: float) -> str:
