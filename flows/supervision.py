@@ -16,10 +16,10 @@ from layerproof.checks.preflight import preflight
 from layerproof.checks.stage import reason_for
 from layerproof.device.lease import release_devices
 from layerproof.errors import CannotRunError, LayerproofError, UsageError
-from layerproof.flows.trust import on_this_worker, worker_settings
+from layerproof.flows.trust import on_this_worker
 from layerproof.report.headline import headline
 from layerproof.settings import Settings
-from layerproof.settings.loading import parse
+from layerproof.settings.loading import parse, worker_settings
 from layerproof.tasks.lifeline import end_with_worker
 from layerproof.tasks.notification import load_block, notify
 from layerproof.tasks.progress import progress_artifact

@@ -1,15 +1,11 @@
 """Events and webhooks fill a deployment run's parameters, so nothing that loads code may come from them."""
 
-import os
 from operator import attrgetter
-from typing import Any
 
 from layerproof.backends import linear, mla
 from layerproof.errors import UsageError
-from layerproof.settings import Settings, load_settings
-
-WORKER_CONFIG = "LAYERPROOF_CONFIG"
-
+from layerproof.settings import Settings
+from layerproof.settings.loading import WORKER_CONFIG, worker_settings
 
 # Each setting that can load code, with the values at which it loads none that the run's author chose.
 HARMLESS: dict[str, tuple[object, ...]] = {
@@ -20,16 +16,17 @@ HARMLESS: dict[str, tuple[object, ...]] = {
 }
 
 
-def worker_settings(overrides: dict[str, Any] | None = None) -> Settings:
-    return load_settings(os.environ.get(WORKER_CONFIG) or None, overrides)
+def loading_code(settings: Settings) -> dict[str, object]:
+    """The settings that would load code, with their values."""
+    values = {name: attrgetter(name)(settings) for name in HARMLESS}
+    return {name: value for name, value in values.items() if value not in HARMLESS[name]}
 
 
 def on_this_worker(asked: Settings) -> Settings:
     """The worker's own config, under whatever the run's parameters change from the defaults."""
-    own = worker_settings()
-    for name, harmless in HARMLESS.items():
-        value = attrgetter(name)(asked)
-        if value not in harmless and value != attrgetter(name)(own):
+    own = loading_code(worker_settings())
+    for name, value in loading_code(asked).items():
+        if value != own.get(name):
             raise UsageError(
                 f"{name} loads code, so a deployment run's parameters may not set it to {value!r}. "
                 f"Set it in the worker's own config, the file that {WORKER_CONFIG} names."

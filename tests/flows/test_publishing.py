@@ -12,7 +12,7 @@ from layerproof.report.markdown import pages
 from layerproof.report.record import Outcome
 from layerproof.report.rules.kernels import KERNEL_MISMATCH
 from tests.support.checkpoints import CHECKPOINTS
-from tests.support.prefect_server import eventually
+from tests.support.waiting import until
 
 MODEL = CHECKPOINTS / "llama-ct"
 
@@ -78,7 +78,7 @@ def test_progress_shows_while_the_run_is_going(validate, prefect_server, monkeyp
     def slow(*_):
         with progress.track("counting", 4) as advance:
             advance(1)
-            assert eventually(halfway, seconds=30) == [25]
+            assert until(halfway, seconds=30) == [25]
         return Outcome()
 
     monkeypatch.setattr("layerproof.tasks.progress.REFRESH_SECONDS", 0.05)
@@ -94,9 +94,7 @@ def test_the_verdict_is_an_event(validate, prefect_server, monkeypatch):
     run = validate(MODEL, stages="structure")
 
     wanted = {"event": {"prefix": ["layerproof."]}, "related": {"id": [f"prefect.flow-run.{run.id}"]}}
-    (event,) = eventually(
-        lambda: prefect_server.request("POST", "/events/filter", json={"filter": wanted}).json()["events"]
-    )
+    (event,) = until(lambda: prefect_server.request("POST", "/events/filter", json={"filter": wanted}).json()["events"])
     assert event["event"] == "layerproof.checkpoint.fail"
     assert event["resource"]["prefect.resource.name"] == event["payload"]["model"] == str(MODEL)
     assert event["payload"]["errors"] == [KERNEL_MISMATCH.name]

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.checkpoints import CHECKPOINTS, copy_of
 from tests.support.flow_runs import VALIDATE, kernel_that, plant_nan_scale, processes_of, report_in, start
-from tests.support.prefect_server import eventually
+from tests.support.waiting import until
 
 PROJECTION = "model.layers.1.self_attn.q_proj"
 QUICK = ["--stages", "projections", "--device", "cpu"]
@@ -51,7 +51,7 @@ def test_after_kill_9_a_run_goes_on_and_ends_as_an_unbroken_one(
 
     for work in "download", "shard", "projections":
         kill_during(work, "org/model", *QUICK)
-        eventually(lambda: not processes_of(home))
+        until(lambda: not processes_of(home))
     resumed = validate("org/model", stages="projections")
 
     assert resumed.client.read_flow_run(resumed.id).name == f"org/model@{commit[:7]}"
@@ -102,11 +102,11 @@ def test_embedded_runs_share_a_home_keep_every_task_and_leave_nothing_behind(hom
     tasks = len(["fetch", "structure", "shard", "plan layers", "projections", "verdict"]) + shards
     assert recorded(home, "select state_type, count(*) from task_run group by 1") == [("COMPLETED", 2 * tasks)]
     assert recorded(home, "select count(*) from events where event = 'layerproof.checkpoint.pass'") == [(2,)]
-    eventually(lambda: not processes_of(home), seconds=10)
+    until(lambda: not processes_of(home), seconds=10)
     assert list(user.iterdir()) == []
 
     kill_during("shard", *command, **options)
-    eventually(lambda: not processes_of(home))
+    until(lambda: not processes_of(home))
     states = recorded(home, "select state_name from flow_run order by created")
     assert states == [("Completed",), ("Completed",), ("Crashed",)]
 
@@ -117,7 +117,7 @@ def test_stopping_a_run_stops_its_device_process(prefect_server, home, tmp_path,
     command = [*VALIDATE, copy_of("llama-ct", tmp_path), *QUICK, "--linear-kernel", kernel]
     run = start(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     try:
-        device_process = int(eventually(lambda: run.poll() or (mark.exists() and mark.read_text())))
+        device_process = int(until(lambda: run.poll() or (mark.exists() and mark.read_text())))
         assert run.poll() is None, run.communicate()
         run.send_signal(cause)
         _, errors = run.communicate(timeout=120)

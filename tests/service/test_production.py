@@ -15,7 +15,8 @@ import pytest
 from layerproof.service.definitions import DEPLOYMENTS, PREFECT_FILE
 from layerproof.service.server import server_environment
 from tests.support.checkpoints import copy_of
-from tests.support.site import Site, ended, until
+from tests.support.site import Site, ended
+from tests.support.waiting import until
 
 SYSTEMD = DEPLOYMENTS / "systemd"
 INSTALLED = "/opt/layerproof/bin/"

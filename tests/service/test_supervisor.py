@@ -8,8 +8,8 @@ import pytest
 from layerproof.errors import CannotRunError
 from layerproof.service import supervisor
 from layerproof.service.supervisor import Supervised
-from tests.support.prefect_server import eventually
 from tests.support.site import is_alive
+from tests.support.waiting import until
 
 
 def shell(script, folder):
@@ -18,7 +18,7 @@ def shell(script, folder):
 
 def announced(log):
     """The processes whose ids a script has printed, on one line."""
-    line = eventually(lambda: log.exists() and log.read_text())
+    line = until(lambda: log.exists() and log.read_text())
     return [psutil.Process(int(pid)) for pid in line.split()]
 
 
@@ -26,7 +26,7 @@ def test_a_process_that_will_not_end_is_killed_with_its_children(tmp_path, monke
     monkeypatch.setattr(supervisor, "GRACE_SECONDS", 0.1)
     with shell("trap '' TERM; sleep 600 & echo $$ $!; wait", tmp_path) as script:
         processes = announced(script.log)
-    eventually(lambda: not any(map(is_alive, processes)))
+    until(lambda: not any(map(is_alive, processes)))
 
 
 def test_a_dead_process_is_started_again_and_its_orphans_are_not_forgotten(tmp_path):
@@ -34,10 +34,10 @@ def test_a_dead_process_is_started_again_and_its_orphans_are_not_forgotten(tmp_p
         parent, child = announced(script.log)
         assert not script.revive()
         parent.kill()
-        eventually(script.revive)
-        eventually(lambda: len(script.log.read_text().split()) == 4)
+        until(script.revive)
+        until(lambda: len(script.log.read_text().split()) == 4)
         assert is_alive(child)
-    eventually(lambda: not is_alive(child))
+    until(lambda: not is_alive(child))
 
 
 def test_one_that_keeps_dying_is_reported_with_its_last_words(tmp_path):
@@ -45,7 +45,7 @@ def test_one_that_keeps_dying_is_reported_with_its_last_words(tmp_path):
         shell("echo the disk is full; exit 7", tmp_path) as script,
         pytest.raises(CannotRunError, match=r"(?s)keeps stopping \(exit code 7\).*the disk is full"),
     ):
-        eventually(lambda: script.revive() and False)
+        until(lambda: script.revive() and False)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process that its parent has died")
@@ -59,7 +59,7 @@ with Supervised("script", ["sh", "-c", "echo $$; exec sleep 600"], os.environ, p
     with subprocess.Popen([sys.executable, "-c", program]) as parent:
         [process] = announced(tmp_path / "script.log")
         parent.kill()
-    eventually(lambda: not is_alive(process))
+    until(lambda: not is_alive(process))
 
 
 def test_one_that_is_meant_to_end_gives_its_own_output_or_its_failure(tmp_path):

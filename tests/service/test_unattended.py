@@ -21,7 +21,8 @@ from layerproof.device.inventory import Device
 from layerproof.device.lease import gpu_lock
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.fake_hub import FakeHub, files_in
-from tests.support.site import Site, ended, is_alive, read_until, until
+from tests.support.site import Site, ended, is_alive, read_until
+from tests.support.waiting import until
 from tests.support.webhooks import delivery
 
 pytestmark = [pytest.mark.xdist_group("unattended"), pytest.mark.timeout(1800)]

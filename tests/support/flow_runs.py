@@ -11,7 +11,7 @@ import psutil
 
 from layerproof.checkpoint.model import open_folder
 from layerproof.settings import load_settings
-from tests.support.prefect_server import eventually
+from tests.support.waiting import until
 
 VALIDATE = [sys.executable, "-m", "layerproof", "validate"]
 
@@ -60,7 +60,7 @@ class Run:
             by_name = {run.name: run for run in runs}
             return "verdict" in by_name and all(run.state and run.state.is_final() for run in runs) and by_name
 
-        return eventually(recorded)
+        return until(recorded)
 
     def artifacts(self):
         from prefect.client.schemas.filters import ArtifactFilter

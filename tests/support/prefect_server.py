@@ -1,6 +1,5 @@
 """One real Prefect server for all the tests of a session. It records runs; it has no scheduler and no automations."""
 
-import time
 from contextlib import ExitStack
 
 import pytest
@@ -39,12 +38,3 @@ def prefect_server(prefect_api_url, tmp_path_factory, monkeypatch):
         get_client(sync_client=True) as client,
     ):
         yield client
-
-
-def eventually(probe, seconds=120):
-    """What `probe` returns once that is true. The server records task runs and events a moment after they happen."""
-    deadline = time.monotonic() + seconds
-    while not (found := probe()):
-        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-        time.sleep(0.1)
-    return found

@@ -11,19 +11,9 @@ import uuid
 import httpx
 import psutil
 
-PATIENCE = 600  # seconds; a busy machine needs minutes for what takes a quiet one seconds
+from tests.support.waiting import PATIENCE, until
+
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
-
-
-def until(probe):
-    """What `probe` returns once that is true. It may find the server away for a while."""
-    deadline = time.monotonic() + PATIENCE
-    while True:
-        with contextlib.suppress(httpx.TransportError):
-            if found := probe():
-                return found
-        assert time.monotonic() < deadline, f"still waiting after {PATIENCE} s"
-        time.sleep(1)
 
 
 def free_port():

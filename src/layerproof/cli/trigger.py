@@ -1,6 +1,5 @@
 """`layerproof trigger`."""
 
-from operator import attrgetter
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -10,6 +9,7 @@ from layerproof.cli.flags import Model, ValidateFlags
 from layerproof.errors import UsageError
 from layerproof.report.wording import visible
 from layerproof.settings import Settings
+from layerproof.settings.loading import WORKER_CONFIG
 
 
 def trigger(
@@ -55,11 +55,10 @@ def _refuse_code(settings: Settings) -> None:
     """The run would refuse these too, but perhaps hours from now."""
     if not settings.model_fields_set & {"trust_remote_code", "kernels", "flow"}:
         return  # the list of built-in kernels would cost an import of torch
-    from layerproof.flows.trust import HARMLESS, WORKER_CONFIG
+    from layerproof.flows.trust import loading_code
 
-    for name, harmless in HARMLESS.items():
-        if attrgetter(name)(settings) not in harmless:
-            raise UsageError(
-                f"{name} loads code, so it cannot be sent to a worker. "
-                f"Set it in the worker's own config, the file that {WORKER_CONFIG} names there."
-            )
+    if names := list(loading_code(settings)):
+        raise UsageError(
+            f"{names[0]} loads code, so it cannot be sent to a worker. "
+            f"Set it in the worker's own config, the file that {WORKER_CONFIG} names there."
+        )

@@ -1,7 +1,6 @@
 """`layerproof up`."""
 
 import contextlib
-import os
 import signal
 import time
 from typing import Annotated
@@ -10,7 +9,7 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from layerproof.cli.deploy import DeployFlags
-from layerproof.settings import load_settings
+from layerproof.settings.loading import worker_settings
 from layerproof.settings.watch import load_watch_list
 
 Port = Annotated[int, Parameter(help="The port to listen on. 0 takes any free one.", validator=Number(gte=0, lt=2**16))]
@@ -22,7 +21,7 @@ def up(*, port: Port = 4200, flags: DeployFlags | None = None) -> int:
 
     flags = flags or DeployFlags()
     # Mistakes are told now, and not once the server is up or a run has failed.
-    load_settings(os.environ.get("LAYERPROOF_CONFIG") or None)
+    worker_settings()
     if nightly := load_watch_list(flags.watch).nightly:
         from layerproof.service.schedules import nightly_schedules
 

@@ -1,5 +1,6 @@
 """Reading settings from a profile or a YAML file, with flags on top."""
 
+import os
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 PROFILES = Path(__file__).parent.parent / "configs"
 PROFILE_NAMES = ("quick", "standard", "nightly")
+WORKER_CONFIG = "LAYERPROOF_CONFIG"
 
 
 def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
@@ -22,6 +24,11 @@ def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any]
     if config is not None:
         parse(Settings, stored, origin=str(config))  # so that a mistake in the file is blamed on the file
     return parse(Settings, merged(stored, overrides or {}), origin="the options")
+
+
+def worker_settings(overrides: Mapping[str, Any] | None = None) -> Settings:
+    """From the file that a worker's environment names, if it names one."""
+    return load_settings(os.environ.get(WORKER_CONFIG) or None, overrides)
 
 
 def parse(kind: type[Model], data: Mapping[str, Any], *, origin: str) -> Model:
