@@ -87,7 +87,8 @@ class Reader:
             else:
                 places[tensor] = size
                 size += tensor.length + -tensor.length % ALIGNMENT
-        files, reads = OpenFiles(), pieces(places.items(), PIECE_BYTES)
+        # Our threads read ahead. The system's own guesses beside theirs cost a cold disk a tenth of its rate.
+        files, reads = OpenFiles(os.POSIX_FADV_RANDOM), pieces(places.items(), PIECE_BYTES)
         if size <= SMALL_SHARE * PIECE_BYTES:
             host = torch.empty(size, dtype=torch.uint8, device="cpu")
             _fill(((host, spans) for spans in reads), files)

@@ -44,7 +44,8 @@ def _joined(places: Iterable[tuple[StoredTensor, int]]) -> Iterator[Span]:
 class OpenFiles:
     """Each file is opened once, for any number of threads, and closed when the last of them lets go of this."""
 
-    def __init__(self) -> None:
+    def __init__(self, advice: int = os.POSIX_FADV_NORMAL) -> None:
+        self._advice = advice
         self._descriptors: dict[str, int] = {}
 
     def read(self, file: str, offset: int, length: int) -> bytes:
@@ -66,6 +67,7 @@ class OpenFiles:
         if file not in self._descriptors:
             self._descriptors[file] = descriptor = os.open(file, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
+            os.posix_fadvise(descriptor, 0, 0, self._advice)
         return self._descriptors[file]
 
 
