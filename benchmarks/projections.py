@@ -1,6 +1,6 @@
 """The projections stage, through the real flow, against the plain loop and against the disk. One run, one GPU.
 
-    python -m benchmarks.projections [--layers 2] [--experts 192] [--scratch FOLDER]
+    python -m benchmarks.projections [--layers 2] [--experts 384] [--scratch FOLDER]
 
 The checkpoint has DeepSeek-V4-Pro's shapes. Start-up (a worker process, CUDA, compiling kernels) is paid on a small
 checkpoint before each timed flow, and stated apart.
@@ -33,7 +33,8 @@ from layerproof.service.connection import connected
 from layerproof.settings import load_settings
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
-PIECE = 32 * 2**20
+COLD_PIECE, WARM_PIECE = 32 * 2**20, 4 * 2**20  # the fastest for each
+ROUNDS = 3  # of the warm flow, which takes about a second; the median counts
 
 
 def plain_loop(files: Iterable[Path]) -> float:
@@ -59,14 +60,13 @@ def evict(files: Iterable[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def read_cold(files: list[Path], flags: int = 0) -> float:
-    """Sixteen threads that read and do nothing else."""
-    evict(files)
-    pieces = iter([(path, offset) for path in files for offset in range(0, path.stat().st_size, PIECE)])
+def read_rate(path: Path, piece: int, flags: int = 0) -> float:
+    """Of sixteen threads that read and do nothing else, in bytes a second."""
+    offsets = iter(range(0, path.stat().st_size, piece))
 
     def read(_: int) -> None:
-        buffer = mmap.mmap(-1, PIECE)  # page-aligned, as O_DIRECT needs
-        for path, offset in pieces:
+        buffer = mmap.mmap(-1, piece)  # page-aligned, as O_DIRECT needs
+        for offset in offsets:
             descriptor = os.open(path, os.O_RDONLY | flags)
             os.preadv(descriptor, [buffer], offset)
             os.close(descriptor)
@@ -74,7 +74,7 @@ def read_cold(files: list[Path], flags: int = 0) -> float:
     started = time.perf_counter()
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(read, range(16)))
-    return time.perf_counter() - started
+    return path.stat().st_size / (time.perf_counter() - started)
 
 
 def shard_files() -> list[Path]:
@@ -121,7 +121,7 @@ def tell(what: str, stage: StageSummary, start_up: float, baseline: float | None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--experts", type=int, default=192)
+    parser.add_argument("--experts", type=int, default=384)
     parser.add_argument("--scratch", type=Path)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.scratch) as name:
@@ -142,19 +142,26 @@ def main() -> None:
             plain_loop(warm_up.glob("*.safetensors"))
             plain = plain_loop(files)
             print(f"{'plain loop, warm':<30} {size / plain / 1e9:6.2f} GB/s")
-            tell("flow, warm", *timed_flow(model, warm_up), plain)
+            largest = max(shard_files(), key=lambda path: path.stat().st_size)
+            ceiling = max(read_rate(largest, WARM_PIECE) for _ in range(2))
+            print(f"{'page cache, reading alone':<30} {ceiling / 1e9:6.2f} GB/s")
+            rounds = sorted((timed_flow(model, warm_up) for _ in range(ROUNDS)), key=lambda timed: timed[0].seconds)
+            for name, place in (("best", 0), ("median", ROUNDS // 2), ("worst", -1)):
+                tell(f"flow, warm, {name} of {ROUNDS}", *rounds[place], plain)
             everything = {"kernel_experts": "all"}
             tell("flow, warm, kernel on all", *timed_flow(model, warm_up, projections=everything), plain)
 
             cold = timed_flow(model, warm_up, cold=True)
-            disk = {"buffered": read_cold(shard_files()), "direct": read_cold(shard_files(), os.O_DIRECT)}
-            for how, seconds in disk.items():
-                print(f"{f'disk, {how}':<30} {size / seconds / 1e9:6.2f} GB/s")
-            tell("flow, cold, against the best", *cold, min(disk.values()))
+            rates = []
+            for how, flags in (("buffered", 0), ("direct", os.O_DIRECT)):
+                evict([largest])
+                rates.append(read_rate(largest, COLD_PIECE, flags))
+                print(f"{f'disk, {how}':<30} {rates[-1] / 1e9:6.2f} GB/s")
+            tell("flow, cold, against the best", *cold, size / max(rates))
 
             for folder in (model, area("shards")):
                 shutil.rmtree(folder)
-            shape = V4_PRO, options.layers, max(1, options.experts // 12)
+            shape = V4_PRO, options.layers, max(1, options.experts // 24)
             model = write_moe(scratch / "model", *shape)
             source = write_moe(scratch / "source", *shape, quantised=False)
             stage, start_up = timed_flow(model, warm_up, source=str(source))

@@ -23,6 +23,7 @@ from layerproof.settings.loading import parse, worker_settings
 from layerproof.tasks.lifeline import end_with_worker
 from layerproof.tasks.notification import load_block, notify
 from layerproof.tasks.progress import progress_artifact
+from layerproof.tasks.states import INCOMPLETE, MISUSE
 from layerproof.tasks.verdict import Ending
 
 Parameters = ParamSpec("Parameters")
@@ -84,7 +85,7 @@ def _run(graph: Callable[..., Ending], parameters: dict[str, Any]) -> State[Any]
         with progress_artifact():
             state = _state_of(graph(**parameters | {"settings": settings}))
     except UsageError as error:
-        state = Failed(name="Misuse", message=str(error), data=error)
+        state = Failed(name=MISUSE, message=str(error), data=error)
     except Exception as error:
         state = _incomplete(reason_for(error))
     except SystemExit as error:  # or some library would choose the command's exit code
@@ -100,12 +101,12 @@ def _state_of(ending: Ending) -> State[Any]:
     message = headline(ending.report)
     if ending.report.verdict == "pass":
         return Completed(message=message, data=ending)
-    name = "Failed" if ending.report.verdict == "fail" else "Incomplete"
+    name = "Failed" if ending.report.verdict == "fail" else INCOMPLETE
     return Failed(name=name, message=message, data=NoPassError(ending))
 
 
 def _incomplete(reason: str) -> State[Any]:
-    return Failed(name="Incomplete", message=reason, data=CannotRunError(reason))
+    return Failed(name=INCOMPLETE, message=reason, data=CannotRunError(reason))
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from layerproof.settings import Settings
 from layerproof.stages import KERNEL_STAGES
 from layerproof.tasks.fetch import fetch
 from layerproof.tasks.kernels import kernel_stage
+from layerproof.tasks.launch import VALIDATE
 from layerproof.tasks.projections import each_layer, projections
 from layerproof.tasks.shard import shard
 from layerproof.tasks.stage import Step
@@ -19,7 +20,7 @@ from layerproof.tasks.structure import structure
 from layerproof.tasks.verdict import Ending, verdict
 
 
-@supervised_flow("validate-checkpoint")
+@supervised_flow(VALIDATE)
 def validate_checkpoint(model: str, settings: Settings = Settings()) -> Ending:  # noqa: B008 - it is frozen
     """Say whether a checkpoint is safe to serve and, if not, which tensor or kernel is at fault.
 

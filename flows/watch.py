@@ -9,6 +9,7 @@ from prefect.states import Failed, State
 from layerproof.errors import UsageError
 from layerproof.settings.watch import load_watch_list
 from layerproof.tasks.launch import WATCH
+from layerproof.tasks.states import MISUSE
 from layerproof.tasks.watch import look, summary
 
 
@@ -30,6 +31,6 @@ def watch_checkpoints(watch_list: str | None = None, repo: str | None = None) ->
         if repo and not entries:
             raise UsageError(f"The watch list does not cover {repo}.")
     except UsageError as error:
-        return Failed(name="Misuse", message=str(error))
+        return Failed(name=MISUSE, message=str(error))
     looks = [look.submit(entry, watched, repo or None) for entry in entries]
     return summary([note for future in looks for note in future.result()])

@@ -20,6 +20,7 @@ from layerproof.device.lease import release_devices
 from layerproof.settings import Settings
 from layerproof.tasks.cluster import holding_device, ray_runner
 from layerproof.tasks.stage import uncached_task, with_retries
+from layerproof.tasks.states import INCOMPLETE
 
 
 class Layer:
@@ -41,7 +42,7 @@ def _measure(layer: Layer, settings: Settings) -> State[Any]:
     with holding_device(settings):
         result = measure_layer(layer.job, settings)
     if result.unfinished is not None:
-        return Failed(data=Measured(result), name="Incomplete", message=result.unfinished)
+        return Failed(data=Measured(result), name=INCOMPLETE, message=result.unfinished)
     return Completed(data=Measured(result), name="Cached" if result.reused else "Completed")
 
 

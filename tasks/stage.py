@@ -15,6 +15,7 @@ from layerproof.errors import TransientError
 from layerproof.report.record import Outcome, StageResult
 from layerproof.settings import Settings
 from layerproof.stages import Stage, with_inputs
+from layerproof.tasks.states import INCOMPLETE
 
 Inputs = ParamSpec("Inputs")
 Product = TypeVar("Product")
@@ -125,4 +126,4 @@ def _state_of(step: Step[Any]) -> State[Any]:
         case "failed":
             return Failed(data=step, message=rules)
         case "error":
-            return Failed(data=step, name="Incomplete", message=summary.reason)
+            return Failed(data=step, name=INCOMPLETE, message=summary.reason)

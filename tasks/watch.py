@@ -14,6 +14,7 @@ from prefect.states import Completed, Failed, State
 from layerproof.checks.stage import reason_for
 from layerproof.settings.watch import Place, WatchList
 from layerproof.tasks.launch import start_validation
+from layerproof.tasks.states import INCOMPLETE
 from layerproof.watch.survey import Note, Ready, record_run, survey
 
 SURVEY_SECONDS = 600  # after this a place is taken to hang, as a lost network disk does
@@ -42,7 +43,7 @@ def summary(notes: Sequence[Note]) -> State[Any]:
     counts = Counter(note.status for note in notes)
     message = ", ".join(f"{count} {status}" for status, count in sorted(counts.items())) or "no checkpoints"
     if failed := next((note for note in notes if note.status == "failed"), None):
-        return Failed(name="Incomplete", message=f"{message}. {failed.name}: {failed.detail}")
+        return Failed(name=INCOMPLETE, message=f"{message}. {failed.name}: {failed.detail}")
     return Completed(message=message)
 
 

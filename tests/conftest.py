@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -23,6 +24,14 @@ def session_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LAYERPROOF_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def gpu_given_back():
+    """A warm worker keeps its GPU locked, and the tests in another process would wait for it for ever."""
+    yield
+    if (lease := sys.modules.get("layerproof.device.lease")) and lease._locks:
+        lease.release_devices()
 
 
 @pytest.fixture(autouse=True)

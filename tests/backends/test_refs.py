@@ -1,3 +1,4 @@
+import json
 import sys
 from pathlib import Path
 
@@ -41,6 +42,19 @@ def test_a_redirected_hub_repo_is_named_by_what_was_loaded(tmp_path, monkeypatch
     code = load_code("someone/decode@1")
     assert code.module.ANSWER == "copy"
     assert code.identity.origin == f"folder {folder}"
+
+
+def test_a_kernels_identity_follows_the_kernels_that_it_depends_on(tmp_path, monkeypatch):
+    top, needed = (Path(write_kernels_folder(tmp_path / name, "TILE = 1")) for name in ("top", "needed"))
+    metadata = json.loads((top / "metadata.json").read_text())
+    depends = {"id": "_top_1", "kernel-depends": [{"repo-id": "someone/needed", "version": 1}]}
+    (top / "metadata.json").write_text(json.dumps(metadata | depends))
+    (needed / "metadata.json").write_text(json.dumps(metadata | {"id": "_needed_1"}))
+    monkeypatch.setenv("LOCAL_KERNELS", f"someone/needed={needed}")
+    before = load_code(str(top)).identity
+    assert load_code(str(top)).identity == before
+    write_file(needed, "TILE = 2", "__init__")
+    assert load_code(str(top)).identity != before
 
 
 def test_the_digest_follows_imports_and_variables(tmp_path, monkeypatch):
@@ -134,6 +148,12 @@ class TestAutoOnHopper:
     def test_takes_the_first_flash_mla_that_loads(self, tmp_path, monkeypatch):
         monkeypatch.setattr(mla, "FLASH_MLA_REFS", ("absent_flash_mla", write_file(tmp_path, RIGHT_MLA, "second")))
         assert load_mla_kernel("auto", torch.device("cuda")).identity.name == "second"
+
+    def test_takes_no_other_in_place_of_one_that_is_broken(self, tmp_path, monkeypatch):
+        broken = write_file(tmp_path, "raise ImportError('undefined symbol')", "broken")
+        monkeypatch.setattr(mla, "FLASH_MLA_REFS", (broken, write_file(tmp_path, RIGHT_MLA, "second")))
+        with pytest.raises(CannotRunError, match="undefined symbol"):
+            load_mla_kernel("auto", torch.device("cuda"))
 
     def test_runs_nothing_from_the_current_folder(self, tmp_path, monkeypatch):
         (tmp_path / "planted_mla").mkdir()

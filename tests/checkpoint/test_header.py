@@ -102,6 +102,10 @@ ENTRY = {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}
         (safetensors_bytes({"\ud800": ENTRY}), "unprintable"),
         (safetensors_bytes({"__metadata__": {"step": 1}}), "not a table of strings"),
         (safetensors_bytes({"a": ENTRY | {"shape": [2]}}), "not the size of U8"),
+        (safetensors_bytes({"__metadata__": {"path": "\udce9"}}), "safetensors refuses"),
+        (safetensors_bytes({"a": ENTRY | {"loss": math.nan}}), "safetensors refuses"),
+        (safetensors_bytes(json.dumps({"a": ENTRY}).replace("[0,", "[-0,").encode()), "safetensors refuses"),
+        (safetensors_bytes({"a": ENTRY | {"shape": [2**63, 4, 0], "data_offsets": [0, 0]}}), "safetensors refuses"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -247,6 +247,30 @@ def test_offline_the_hubs_cache_serves_with_its_hashes_not_checked(fake_hub, com
     assert "hashes" in outcome.not_checked[0].what
 
 
+def test_offline_half_of_the_hubs_cache_is_no_damaged_checkpoint(fake_hub, commit, monkeypatch):
+    snapshot_download(REPO, ignore_patterns=[max(name for name in FILES if name.endswith(".safetensors"))])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UsageError, match="not been downloaded whole"):
+        fetched(REPO)
+
+
+def test_offline_an_old_download_does_not_pass_for_what_an_engine_would_load(fake_hub, commit, monkeypatch):
+    fetched(REPO)
+    newer = fake_hub.push(REPO, FILES)
+    snapshot_download(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UsageError, match=f"{commit}.*{newer}"):
+        fetched(REPO)
+    assert [fetched(f"{REPO}@{each}")[1].revision for each in (commit, newer)] == [commit, newer]
+
+
+@pytest.mark.parametrize(("status", "words"), [(402, "limit on downloads"), (403, "does not let")])
+def test_a_refused_download_names_the_cause(fake_hub, commit, status, words):
+    fake_hub.fail("resolve", status=status, times=99)
+    with pytest.raises((UsageError, CannotRunError), match=words):
+        fetched(REPO)
+
+
 def test_neither_storage_stage_imports_torch_or_prefect(commit):
     script = "import sys; from tests.support.storage import *; sharded(REPO); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()

@@ -180,7 +180,7 @@ def test_only_weights_and_configs_make_a_commit_new(fake_hub):
     fake_hub.push("acme/m", FILES | {"README.md": b"2", "eval/results.json": b"{}"})
     fake_hub.push("acme/m", RETRAINED, ref="dev")
     assert watcher.settle() == []
-    for files in (RETRAINED, RETRAINED | {"hf_quant_config.json": b"{}"}):
+    for files in (RETRAINED, RETRAINED | {"hf_quant_config.json": b"{}"}, RETRAINED | {"modeling.py": b""}):
         commit = fake_hub.push("acme/m", files)
         assert watcher.settle() == [f"acme/m@{commit}"]
 
@@ -219,6 +219,17 @@ def test_an_unreachable_repo_stops_no_other_and_is_not_forgotten(fake_hub):
     assert watcher.notes["down@main"].startswith("failed: The hub answered HTTP 503")
     fake_hub.faults.clear()
     assert watcher.settle() == [down]
+
+
+@pytest.mark.parametrize(("kind", "entry"), [("orgs", {"org": "acme"}), ("repos", {"repo": "acme/old"})])
+def test_a_rate_limit_at_the_first_look_makes_nothing_new(fake_hub, kind, entry):
+    watcher = Watcher(**{kind: [entry | {"skip_existing": True}]})
+    fake_hub.push("acme/old", FILES)
+    fake_hub.fail("acme/old/revision", status=429, times=4)
+    [note] = survey(watcher.watch_list.watched[0], watcher.watch_list, datetime.now(UTC))
+    assert (note.status, watcher.settle()) == ("failed", [])
+    commit = fake_hub.push("acme/old", RETRAINED)
+    assert watcher.settle() == [f"acme/old@{commit}"]
 
 
 def test_a_repo_that_a_webhook_names_is_never_taken_for_an_existing_one(fake_hub):

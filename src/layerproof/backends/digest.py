@@ -12,6 +12,8 @@ from pathlib import Path
 from blake3 import blake3
 
 NATIVE_SOURCES = {".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
+# Variables with these prefixes change what torch's and Triton's kernels do.
+TUNING_VARIABLES = ("TORCH", "PYTORCH", "TRITON", "CUBLAS", "CUDNN", "NVIDIA_TF32", "ATEN", "HUMMING", "FLASH_MLA")
 _INCLUDE = re.compile(r'#\s*include\s*"([^"]+)"')
 
 
@@ -50,9 +52,10 @@ def root_of(name: str) -> Path | None:
     return None
 
 
-def installed_packages() -> list[str]:
-    """Names and versions of all that a kernel could import from a wheel."""
-    return sorted({info.name for folder in sys.path for info in Path(folder).glob("*.dist-info")})
+def surroundings() -> list[object]:
+    """What a kernel's results depend on besides its own code: all that it could import from a wheel, and tuning."""
+    packages = sorted({info.name for folder in sys.path for info in Path(folder).glob("*.dist-info")})
+    return [packages, sorted(item for item in os.environ.items() if item[0].startswith(TUNING_VARIABLES))]
 
 
 def _files(root: Path) -> Iterator[Path]:
@@ -92,6 +95,6 @@ def _named_files(strings: set[str], folder: Path) -> Iterator[Path]:
 
 
 def _uninstalled(name: str) -> Path | None:
-    """Installed packages and layerproof itself are in every cache key already, by version."""
+    """Installed packages and layerproof itself are in `surroundings` and in every cache key."""
     root = None if name in sys.stdlib_module_names or name in ("layerproof", "__main__") else root_of(name)
     return root if root and not any(root.parent.glob("*.dist-info")) else None

@@ -81,6 +81,7 @@ def _flash_mla() -> Code:
             failures.append(f"no {ref} module is installed")
         except Exception as error:
             failures.append(f"{ref} gave {type(error).__name__}: {str(error)[:200]}")
+            break  # it is there and broken, which no other copy may hide
     raise CannotRunError(
         f"{', and '.join(failures)}. Install FlashMLA (pip install --no-deps sgl-flash-mla), name a copy with "
         "--mla-kernel, or pass --mla-kernel portable to go on without it"

@@ -15,7 +15,7 @@ import torch
 
 from layerproof import __version__
 from layerproof.backends.digest import digest_of, imports_itself, root_of
-from layerproof.cache import code_version
+from layerproof.cache import cache_key, code_version
 from layerproof.errors import CannotRunError, suggest
 from layerproof.report.details import KernelIdentity
 
@@ -69,9 +69,10 @@ def load_code(ref: str, built_ins: Collection[str] = (), *, here: bool = True) -
     path = Path(ref)
     if (here or path.is_absolute()) and path.exists():
         path = path.resolve()
-        is_kernels_folder = (path / "metadata.json").is_file() or any(path.glob("build/*/metadata.json"))
-        module = _through_kernels("get_local_kernel", path).module if is_kernels_folder else _from_path(path)
-        return Code(module, _local_identity(path.stem, path))
+        identity = _local_identity(path.stem, path)
+        if (path / "metadata.json").is_file() or any(path.glob("build/*/metadata.json")):
+            return _with_dependencies(_through_kernels("get_local_kernel", path), identity)
+        return Code(_from_path(path), identity)
     if path.is_absolute():
         raise CannotRunError("there is no such file or folder")
     if match := HUB_REPO.fullmatch(ref):
@@ -93,10 +94,25 @@ def _from_hub(repo: str, version: str | None, revision: str | None) -> Code:
     if version is None and revision is None:
         raise CannotRunError(f"there is no such folder, and a hub repo needs a version or a commit, as in {repo}@1")
     loaded = _through_kernels("get_kernel", repo, version=None if version is None else int(version), revision=revision)
+    return _with_dependencies(loaded, _loaded_identity(repo, loaded))
+
+
+def _loaded_identity(name: str, loaded: Any) -> KernelIdentity:
     if loaded.repo_info is None:  # LOCAL_KERNELS has redirected it
-        return Code(loaded.module, _local_identity(repo, Path(loaded.module.__file__).parent))
+        return _local_identity(name, Path(loaded.module.__file__).parent)
     origin, commit = f"hub repo {loaded.repo_info.repo_id}", str(loaded.repo_info.revision)
-    return Code(loaded.module, KernelIdentity(name=repo, origin=origin, version=commit))
+    return KernelIdentity(name=name, origin=origin, version=commit)
+
+
+def _with_dependencies(loaded: Any, identity: KernelIdentity) -> Code:
+    """The library does not say which kernel it loaded for which, so all count for one that depends on any."""
+    import kernels
+
+    if loaded.metadata.kernel_depends:
+        versions = {_loaded_identity("", each).version for each in kernels.get_loaded_kernels()}
+        version = f"{identity.version} with dependencies {cache_key(sorted(versions))[:8]}"
+        identity = identity.model_copy(update={"version": version})
+    return Code(loaded.module, identity)
 
 
 def _through_kernels(loader: str, source: str | Path, **options: Any) -> Any:

@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from safetensors import SafetensorError, deserialize
+
 from layerproof.checkpoint.files import Files
 from layerproof.checkpoint.tensors import DTYPES, StoredTensor
 
@@ -39,7 +41,8 @@ def read_header(files: Files, name: str) -> Header:
         raise BadHeaderError(f"claims a header of {length:,} bytes, over the limit of {MAX_HEADER_BYTES:,}")
     if LENGTH_BYTES + length > size:
         raise CutHeaderError(f"ends inside its header, at byte {size:,} of {LENGTH_BYTES + length:,}")
-    entries = _entries(files.read(name, LENGTH_BYTES, length))
+    text = files.read(name, LENGTH_BYTES, length)
+    entries = _entries(text)
     metadata = entries.pop("__metadata__", None)
     if metadata is None:
         metadata = {}
@@ -47,6 +50,7 @@ def read_header(files: Files, name: str) -> Header:
         raise BadHeaderError("has __metadata__ that is not a table of strings")
     address, data_start = files.address(name), LENGTH_BYTES + length
     tensors = [_tensor(key, entry, address, data_start) for key, entry in entries.items()]
+    _ask_the_library(text)
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.length))
     return Header(tensors, metadata, data_start)
 
@@ -63,6 +67,15 @@ def _entries(text: bytes) -> dict[str, Any]:
     if not isinstance(entries, dict):
         raise BadHeaderError("has a header that is not a JSON object")
     return entries
+
+
+def _ask_the_library(text: bytes) -> None:
+    """Its JSON is stricter than Python's. What it says of offsets, and of the data that it lacks, has other rules."""
+    try:
+        deserialize(len(text).to_bytes(LENGTH_BYTES, "little") + text)
+    except SafetensorError as error:
+        if "JSON" in str(error) or "overflow" in str(error):
+            raise BadHeaderError(f"has a header that safetensors refuses ({error})") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

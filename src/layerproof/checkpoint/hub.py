@@ -164,6 +164,8 @@ def _plain_errors(repo: str, revision: str | None) -> Iterator[None]:
         raise CannotRunError(f"{host} lists a file of {repo} that it does not serve. Try without a mirror.") from None
     except errors.HfHubHTTPError as error:
         raise _refusal(repo, revision, error.response) from None
+    except errors.HFValidationError:
+        raise UsageError(f"'{repo}' is not a name that a repo on the hub can have.") from None
     except (httpx.LocalProtocolError, UnicodeEncodeError):
         raise UsageError("The hub token has characters that no token has. Set HF_TOKEN again.") from None
     except (httpx.HTTPError, ValueError) as error:  # a proxy's login page is a ValueError: it is not JSON
@@ -177,7 +179,14 @@ def _refusal(repo: str, revision: str | None, response: httpx.Response) -> Usage
     status = response.status_code
     if status == 401 and "Invalid credentials" in response.headers.get("X-Error-Message", ""):
         return UsageError(f"The hub refused the token when asked for {repo}. Put a valid one in HF_TOKEN, or unset it.")
-    if status in (401, 403, 404):
+    if status == 402:
+        return CannotRunError(f"The hub's limit on downloads is reached for {repo}. See the account's billing page.")
+    if status == 403:
+        return UsageError(
+            f"The hub does not let this token read {repo} (HTTP 403). See whether the repo is disabled, "
+            "and whether the token in HF_TOKEN may read it."
+        )
+    if status in (401, 404):
         return UsageError(
             f"{repo}{f'@{revision}' if revision else ''} is not a folder here, nor a model that the hub will serve "
             f"(HTTP {status}). Check the spelling; for a private repo, put a token that can read it in HF_TOKEN."

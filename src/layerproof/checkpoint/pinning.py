@@ -7,7 +7,7 @@ from pathlib import Path
 from layerproof.checkpoint.downloaded import last_download
 from layerproof.checkpoint.files import Files, LocalFiles, read_json
 from layerproof.checkpoint.location import Location, nearest_folder
-from layerproof.checkpoint.model import CONFIG, INDEX
+from layerproof.checkpoint.model import CONFIG, INDEX, DamageKind, open_folder
 from layerproof.checkpoint.origin import COMMIT, Origin
 from layerproof.checkpoint.selection import WEIGHTS, companions, require_weights, weight_files
 from layerproof.errors import TransientError, UsageError
@@ -35,7 +35,7 @@ def _on_hub(location: Location) -> Origin:
 
     revision = location.revision or constants.DEFAULT_REVISION
     if constants.is_offline_mode():
-        return last_download(location.id, revision) or _in_hub_cache(location)
+        return _offline(location.id, revision)
     try:
         origin = hub.list_revision(location.id, location.revision)
     except TransientError:
@@ -74,13 +74,22 @@ def _indexed(files: Files) -> set[str]:
     return set()
 
 
-def _in_hub_cache(location: Location) -> Origin:
+def _offline(repo: str, revision: str) -> Origin:
+    """Our own download, or else the hub's cache, which is where an engine would look."""
     from huggingface_hub import try_to_load_from_cache
 
-    if isinstance(config := try_to_load_from_cache(location.id, CONFIG, revision=location.revision), str):
-        snapshot = Path(config).parent
-        return _in_place(snapshot, location.id, snapshot.name)
+    config = try_to_load_from_cache(repo, CONFIG, revision=revision)
+    snapshot = Path(config).parent if isinstance(config, str) else None
+    if ours := last_download(repo, revision):
+        if snapshot and snapshot.name != ours.revision:
+            raise UsageError(
+                f"HF_HUB_OFFLINE is set, and {repo}@{revision} is {ours.revision} in layerproof's download "
+                f"but {snapshot.name} in the hub's cache. Unset it, or give one of the two as the revision."
+            )
+        return ours
+    if snapshot and all(damage.kind is not DamageKind.ABSENT for damage in open_folder(snapshot).damage):
+        return _in_place(snapshot, repo, snapshot.name)
     raise UsageError(
-        f"{location.id} is not a folder here, has not been downloaded whole, and HF_HUB_OFFLINE is set. "
+        f"{repo} is not a folder here, has not been downloaded whole, and HF_HUB_OFFLINE is set. "
         "Unset it, or give a folder."
     )

@@ -15,7 +15,8 @@ def run_validation(model: str, settings: Settings) -> int:
     from layerproof.checks.fetch import resolve
     from layerproof.checks.preflight import preflight
     from layerproof.cli.output import progress_bars, show
-    from layerproof.service.connection import await_task_runs, connected
+    from layerproof.service.connection import connected
+    from layerproof.service.recording import await_task_runs
 
     # The flow asks both again. Asked here, a mistake costs no server.
     resolve(model, settings)

@@ -2,22 +2,17 @@
 
 import logging
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from urllib.request import getproxies
-from uuid import UUID
 
 from layerproof import progress
 from layerproof.errors import TransientError
 from layerproof.service.embedded import embedded_server
-from layerproof.service.server import LOOPBACK, server_environment
+from layerproof.service.recording import send_what_is_queued
+from layerproof.service.server import no_proxy, server_environment
 
-log = logging.getLogger(__name__)
-
-RECORDING_SECONDS = 60  # task runs are recorded about a second after they end; this is for a database that is busy
 # The files in the working folder that Prefect takes settings from, each with the sign that it may name a server.
 PROJECT_FILES = {".env": b"PREFECT_API_URL", "prefect.toml": b"url", "pyproject.toml": b"tool.prefect"}
 
@@ -37,7 +32,7 @@ def connected(preload: str) -> Iterator[bool]:
         return
 
     os.environ.setdefault("PREFECT_HOME", server_environment()["PREFECT_HOME"])  # or importing it makes ~/.prefect
-    os.environ["no_proxy"] = ",".join(filter(None, [LOOPBACK, getproxies().get("no")]))
+    os.environ["no_proxy"] = no_proxy()
     with embedded_server() as server:
         with progress.track("starting Prefect", 1) as advance:
             import_module(preload)
@@ -50,25 +45,7 @@ def connected(preload: str) -> Iterator[bool]:
             try:
                 yield True
             finally:
-                _send_what_is_queued()
-
-
-def await_task_runs(flow_run: UUID, last: str) -> None:
-    """Task runs reach the database in order and after the fact, so once the `last` is there, all are."""
-    from prefect import get_client
-    from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
-
-    _send_what_is_queued()
-    of_this_run = FlowRunFilter.model_validate({"id": {"any_": [flow_run]}})
-    named = TaskRunFilter.model_validate({"name": {"any_": [last]}})
-    deadline = time.monotonic() + RECORDING_SECONDS
-    with get_client(sync_client=True) as client:
-        while time.monotonic() < deadline:
-            runs = client.read_task_runs(flow_run_filter=of_this_run, task_run_filter=named)
-            if any(run.state and run.state.is_final() for run in runs):
-                return
-            time.sleep(0.1)
-    log.warning("Prefect has not recorded every task of this run. The report is whole all the same.")
+                send_what_is_queued()
 
 
 def _has_own_server() -> bool:
@@ -109,11 +86,3 @@ def _quieten_prefect() -> None:
         logger = logging.getLogger("prefect")
         logger.propagate = False
         logger.addHandler(logging.NullHandler())
-
-
-def _send_what_is_queued() -> None:
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    EventsWorker.drain_all(timeout=RECORDING_SECONDS)
-    APILogWorker.drain_all(timeout=RECORDING_SECONDS)

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.request import getproxies
 
 import httpx
 from filelock import FileLock, Timeout
@@ -18,12 +17,14 @@ from layerproof.home import area, home
 from layerproof.service.definitions import PREFECT, pools
 from layerproof.service.embedded import START_SECONDS
 from layerproof.service.leftovers import crash_leftovers
-from layerproof.service.server import LOOPBACK, server_environment, startup_lock
+from layerproof.service.server import LOOPBACK, no_proxy, server_environment, startup_lock
 from layerproof.service.supervisor import Supervised
+from layerproof.settings.loading import WORKER_CONFIG
+from layerproof.settings.watch import WATCH_LIST_VARIABLE
 
 # Any other Prefect setting of the shell is about some other server.
 INHERITED_SETTINGS = ("PREFECT_WORKER_", "PREFECT_LOGGING_", "PREFECT_SERVER_SERVICES_")
-PATH_VARIABLES = ("LAYERPROOF_CONFIG", "LAYERPROOF_WATCH_LIST")
+PATH_VARIABLES = (WORKER_CONFIG, WATCH_LIST_VARIABLE)
 DEFAULTS = {
     "PREFECT_WORKER_QUERY_SECONDS": "3",  # Prefect's 10 spares a busy server; this one has two workers to answer
     # Prefect plans an hour ahead, and all those watch runs would be due at once after a night's pause.
@@ -100,7 +101,7 @@ def _environment(url: str) -> dict[str, str]:
     own = {
         "LAYERPROOF_HOME": str(home()),
         "PREFECT_API_URL": f"{url}/api",
-        "no_proxy": ",".join(filter(None, [LOOPBACK, getproxies().get("no")])),
+        "no_proxy": no_proxy(),
         "PREFECT_SERVER_UI_API_URL": "/api",  # so that the UI also works through an SSH tunnel on another port
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(area("prefect") / "ui"),  # the default is inside site-packages
     }

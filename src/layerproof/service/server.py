@@ -1,5 +1,7 @@
 """What every Prefect server that layerproof starts has in common. Nothing here imports Prefect."""
 
+from urllib.request import getproxies
+
 from filelock import FileLock
 
 from layerproof.home import area
@@ -25,6 +27,11 @@ def server_environment() -> dict[str, str]:
         # Kept in memory, leases are forgotten at a restart and their slots are never freed.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
     }
+
+
+def no_proxy() -> str:
+    """The user's own list, with our servers added."""
+    return ",".join(filter(None, [LOOPBACK, getproxies().get("no")]))
 
 
 def startup_lock() -> FileLock:

@@ -13,6 +13,7 @@ from layerproof.errors import CannotRunError, TransientError
 from layerproof.report.catalogue import catalogue
 from layerproof.report.record import EXIT_CODES, EXIT_MISUSE
 from layerproof.service.remote import connect
+from layerproof.tasks.states import MISUSE
 
 POLL_SECONDS = 2.0
 MAX_OUTAGE_SECONDS = 600  # a run outlives a restart of its server, so the wait for it should too
@@ -43,7 +44,7 @@ def exit_code(state: State[Any]) -> int:
         return EXIT_CODES["pass"]
     if state.is_failed() and verdict == "FAIL":
         return EXIT_CODES["fail"]
-    return EXIT_MISUSE if state.name == "Misuse" else EXIT_CODES["incomplete"]
+    return EXIT_MISUSE if state.name == MISUSE else EXIT_CODES["incomplete"]
 
 
 def errors_of(run: UUID) -> list[str]:

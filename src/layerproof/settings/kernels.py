@@ -32,4 +32,5 @@ class KernelSettings(Section):
     timeout_seconds: PositiveFloat = 600
     """A kernel that takes longer than this over one step is taken to hang."""
     reuse: bool = True
-    """Reuse the results of the same kernel on the same kind of device with the same settings."""
+    """Reuse the results of the same kernel on the same kind of device with the same settings. If not, layers with
+    NVFP4 projections are measured afresh too."""

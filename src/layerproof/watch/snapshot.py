@@ -29,7 +29,7 @@ class Snapshot:
     id: str  # a hub repo or an absolute path
     revision: str  # the hub's commit; empty for a folder
     files: Files
-    fingerprint: str  # of the weights, the configs and the tokenizer, and of no other file
+    fingerprint: str  # of the weights, the configs, the tokenizer and the code, and of no other file
 
     @property
     def model(self) -> str:
@@ -79,7 +79,7 @@ def _that_matter(files: Files) -> list[str]:
     if nested:
         index = files.read(INDEX, 0, files.sizes[INDEX]) if has_index else b""
         indexed = [name for name in nested if json.dumps(name).encode() in index]
-    return [*weight_files(files.sizes, indexed), *companions(files.sizes), *([INDEX] if has_index else [])]
+    return [*weight_files(files.sizes, indexed), *companions(files.sizes, code=True), *([INDEX] if has_index else [])]
 
 
 def _mark(file: Path) -> object:

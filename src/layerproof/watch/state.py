@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 
 class Sighting(BaseModel):
-    fingerprint: str  # of the weights and configs
+    fingerprint: str  # of the weights and configs; empty if it was to be skipped and could not be read
     stamp: str = ""  # cheap to read, and the same for as long as nothing at all has changed
     since: AwareDatetime  # when this fingerprint was first seen
     run: str | None = None  # the id of the flow run that it got

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from layerproof.errors import LayerproofError
+from layerproof.errors import LayerproofError, TransientError
 from layerproof.settings.watch import Place, WatchList
 from layerproof.watch.places import Candidate, candidates
 from layerproof.watch.snapshot import Snapshot, take_snapshot
@@ -36,14 +36,18 @@ def survey(entry: Place, watch_list: WatchList, now: datetime, repo: str | None 
         known = state.checkpoints
         is_first_look = repo is None and str(entry) not in state.entries
     results: list[Note | Ready] = []
+    skip = entry.skip_existing and is_first_look
     for candidate in found:
         try:
-            skip = entry.skip_existing and is_first_look
             results.append(_judge(candidate, known.get(candidate.key), watch_list, now, skip=skip))
         except FileNotFoundError:
             results.append(Note("waiting", candidate.key, "its files are being moved"))
         except (LayerproofError, OSError) as error:
             results.append(Note("failed", candidate.key, str(error)))
+            if skip and isinstance(error, TransientError):  # it is there, though it could not be looked at
+                unseen = Sighting(fingerprint="", stamp=candidate.commit, since=now, skipped=True)
+                with editing_state() as state:
+                    state.checkpoints.setdefault(candidate.key, unseen)
     if is_first_look:
         with editing_state() as state:
             state.entries.append(str(entry))
@@ -68,7 +72,8 @@ def _judge(
     with editing_state() as state:
         sighting = state.checkpoints.get(name)
         if sighting is None or sighting.fingerprint != snapshot.fingerprint:
-            sighting = Sighting(fingerprint=snapshot.fingerprint, since=now, skipped=skip and sighting is None)
+            was_there = skip if sighting is None else not (sighting.fingerprint or sighting.stamp)
+            sighting = Sighting(fingerprint=snapshot.fingerprint, since=now, skipped=was_there)
         sighting.stamp = snapshot.revision or stamp
         state.checkpoints[name] = sighting
     if sighting.is_done:

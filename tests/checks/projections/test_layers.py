@@ -1,17 +1,19 @@
 """A layer's pass: slabs and batches, the kernel's sample, the cache, and kernels that misbehave."""
 
 import os
+import sys
 
 import pytest
 import torch
 
 from layerproof.checkpoint.model import open_folder
-from layerproof.checks.projections import batches, judge, measure_layer, plan_layers
+from layerproof.checks.projections import batches, judge, measure_layer, plan_layers, probing
 from layerproof.checks.projections.sampling import kernel_sample
 from layerproof.checks.projections.sweep import sweep
 from layerproof.settings import Settings
 from layerproof.settings.projections import ProjectionSettings
 from tests.support.checkpoints import CHECKPOINTS, copy_of
+from tests.support.kernels import write_file
 
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -112,6 +114,45 @@ def test_a_bad_kernel_is_blamed_and_the_checkpoint_is_still_judged(run, edited, 
 
     blamed = {(finding.rule, finding.blame) for finding in outcome.findings}
     assert blamed == {(rule, "kernel"), ("nan-block-scale", "checkpoint")}
+
+
+@pytest.mark.parametrize("error", ["__import__('torch').OutOfMemoryError()", "OSError(28, 'No space left')"])
+def test_what_the_machine_lacks_is_not_blamed_on_the_kernel(run, tmp_path, error):
+    kernel = write_file(tmp_path, KERNEL.format("fail()") + f"def fail():\n    raise {error}")
+    outcome = run("llama-ct", kernels={"linear": kernel})
+    assert (outcome.findings, outcome.metrics["scanned"]) == ([], run("llama-ct").metrics["scanned"])
+    assert "could not be checked" in outcome.unfinished
+
+
+def test_layers_go_through_the_kernel_again_whenever_it_may_have_changed(run, tmp_path, monkeypatch):
+    def reused(**kernels):
+        return run("llama-ct", kernels=kernels).metrics["modules_reused"]
+
+    assert [reused(), reused(), reused(reuse=False)] == [0, 4, 2]  # two of the four have no projection
+    (tmp_path / "fastgemm-2.0.dist-info").mkdir()
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    assert reused() == 2
+    wrong = write_file(tmp_path, KERNEL.format("(x.float() @ weight.T * 2).to(x.dtype)"), "doubling")
+    assert [reused(linear=wrong), reused(linear=wrong)] == [2, 2]
+
+
+def test_a_weight_that_the_kernel_refuses_is_not_checked_in_slabs(tmp_path, monkeypatch):
+    source = KERNEL.format("(x.float() @ weight.T).to(x.dtype)") + "refusal = lambda n, k: n > 200 and 'too tall'"
+    monkeypatch.setattr(batches, "SLAB_ELEMENTS", 5000)
+    job = job_for("llama-ct")
+    readings = sweep(torch.device("cpu"), job, ProjectionSettings(), write_file(tmp_path, source, "short")).readings
+    heights = {item.weight.shape[0] for item, reading in zip(job.items, readings, strict=True) if reading.kernel}
+    assert max(heights) <= 200 < max(item.weight.shape[0] for item in job.items)
+
+
+def test_the_worst_slab_speaks_for_a_weight_however_many_probes_wait(tmp_path, monkeypatch):
+    source = KERNEL.format("(x.float() @ weight.T * (2 if weight.shape == (19, 256) else 1)).to(x.dtype)")
+    monkeypatch.setattr(batches, "SLAB_ELEMENTS", 5000)
+    monkeypatch.setattr(probing, "WAITING_ROWS", 50)
+    job = job_for("llama-ct")
+    readings = sweep(torch.device("cpu"), job, ProjectionSettings(), write_file(tmp_path, source, "uneven")).readings
+    probed = {item.weight.name: each.kernel for item, each in zip(job.items, readings, strict=True) if each.kernel}
+    assert (len(probed), [name for name, found in probed.items() if found.allowance_used > 1]) == (7, [DOWN])
 
 
 def test_a_kernel_that_cannot_load_leaves_the_stage_unfinished(run):

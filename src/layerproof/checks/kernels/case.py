@@ -12,6 +12,7 @@ from pydantic import JsonValue
 from layerproof.errors import CannotRunError, LayerproofError
 from layerproof.report.fields import Record
 from layerproof.report.findings import Rule
+from layerproof.report.ranking import nan_as_worst
 from layerproof.report.rules.kernels import KERNEL_CRASHED, KERNEL_MISMATCH, KERNEL_UNREPEATABLE
 from layerproof.stages import Stage
 
@@ -39,7 +40,7 @@ class Result(Record):
         """A NaN, or a fault with no figure, is worse than any figure."""
         if self.allowance_used is None:
             return math.inf if self.failed else 0.0
-        return math.inf if math.isnan(self.allowance_used) else self.allowance_used
+        return nan_as_worst(self.allowance_used)
 
     def breaking(self, rule: Rule, detail: str, *, warning: bool = False) -> "Result":
         """Wrong numbers, if there are any, stay the fault to tell."""

@@ -9,6 +9,7 @@ import torch
 
 from layerproof.backends.linear import LinearKernel
 from layerproof.checks.kernels.allowance import misshapen
+from layerproof.checks.kernels.case import call
 from layerproof.checks.kernels.linear_reference import Expectation, expect, make_inputs
 from layerproof.nvfp4.codec import Packed
 from layerproof.nvfp4.format import FULL_RANGE
@@ -29,11 +30,11 @@ class Probe(NamedTuple):
 
 
 def probe(kernel: LinearKernel, weight: Packed, seed: int) -> Probe:
-    """What the kernel raises is passed on. A weight with NaN or negative block scales has no right output."""
+    """Raises as `call` does. A weight with NaN or negative block scales has no right output."""
     weight = replace(weight, global_scale=_usable(weight.global_scale), input_scale=_usable(weight.input_scale))
     inputs = make_inputs(ROWS, weight.shape[1], seed, weight.codes.device)
     x, expected = expect(weight, inputs, kernel.scheme, torch.float32)
-    output = kernel.prepare(weight)(x)
+    output = call(lambda: kernel.prepare(weight)(x))
     if misshapen(output, expected.products.shape, x.device):
         return Probe(torch.full_like(expected.products, math.nan), expected)
     return Probe(output.clone(), expected)  # a kernel may write its next output to the same memory

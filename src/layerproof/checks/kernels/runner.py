@@ -1,13 +1,12 @@
 """Putting a kernel through its cases in the worker, one call a case, so that a crash or a hang is pinned on one."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from layerproof.backends.digest import installed_packages
+from layerproof.backends.digest import surroundings
 from layerproof.cache import cache_key, cached, forget
 from layerproof.checks.kernels.case import Case, Exam, Interruption, Result
 from layerproof.device.memory import free_cached_memory
@@ -17,8 +16,6 @@ from layerproof.report.details import KernelIdentity
 from layerproof.report.rules.kernels import KERNEL_CRASHED, KERNEL_HUNG
 from layerproof.settings.kernels import KernelSettings
 
-# Variables with these prefixes change what torch's and Triton's kernels do.
-TUNING_VARIABLES = ("TORCH", "PYTORCH", "TRITON", "CUBLAS", "CUDNN", "NVIDIA_TF32", "ATEN", "HUMMING", "FLASH_MLA")
 LOAD_SECONDS = 120.0  # added to the time limit while a kernel is imported, downloaded or built
 IDLE_BYTES = 2**31  # of freed GPU memory, which the worker may keep between cases
 LOADING = "loading"  # stands for a case's name when the kernel does not survive that
@@ -50,14 +47,13 @@ class Sitting:
         """After a crash or a hang the kernel's other cases are left, since each might cost as much again."""
         if self._death:
             yield Attempt(LOADING, self._death)
-        tuning = sorted(item for item in os.environ.items() if item[0].startswith(TUNING_VARIABLES))
-        surroundings = cache_key(self.identity, self.device.kind, installed_packages(), tuning)
+        common = cache_key(self.identity, self.device.kind, surroundings())
         for case in self.exam.cases:
             if self._death:
                 reason = "the kernel crashed or hung before it; each can be run alone with `layerproof kernels --case`"
                 yield Attempt(case.name, Result(skipped=reason))
             else:
-                yield self._attempt(case, cache_key(surroundings, self.exam.stage, repr(case)))
+                yield self._attempt(case, cache_key(common, self.exam.stage, repr(case)))
 
     def _attempt(self, case: Case, key: str) -> Attempt:
         def run() -> Result:

@@ -11,6 +11,7 @@ from layerproof.checks.projections.plan import Item, Plan
 from layerproof.checks.projections.readings import LayerResult, Reading
 from layerproof.device.inventory import devices
 from layerproof.report.findings import NotChecked
+from layerproof.report.ranking import nan_as_worst
 from layerproof.settings import Settings
 
 Measured = Sequence[tuple[Item, Reading]]
@@ -31,7 +32,7 @@ def coverage_metrics(plan: Plan, measured: Measured, results: Sequence[LayerResu
     if figures := [reading.agreement.sqnr_db for reading in nvfp4 if reading.agreement]:
         metrics |= {"median_sqnr_db": statistics.median(figures), "worst_sqnr_db": min(figures)}
     if shares := [reading.kernel.allowance_used for reading in nvfp4 if reading.kernel]:
-        metrics["kernel_allowance_used"] = max(shares)
+        metrics["kernel_allowance_used"] = max(shares, key=nan_as_worst)
     if peaks := [result.peak_vram_gb for result in results if result.peak_vram_gb and not result.reused]:
         metrics["peak_vram_gb"] = max(peaks)
     return metrics

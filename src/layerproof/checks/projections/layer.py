@@ -2,8 +2,9 @@
 
 import torch
 
+from layerproof.backends.digest import surroundings
 from layerproof.backends.linear import load_linear_kernel
-from layerproof.cache import cache_key, cached
+from layerproof.cache import cache_key, cached, forget
 from layerproof.checkpoint.content import digest
 from layerproof.checkpoint.matrices import Rows
 from layerproof.checkpoint.weights import Format
@@ -31,16 +32,21 @@ def measure_layer(job: LayerJob, settings: Settings) -> LayerResult:
     source = digest(job.source_tensors) if job.source_tensors else None
     turned = [item.weight.name for item in job.items if item.weight.transposed]  # by the config, not by the bytes
     subject = content, turned, source, pairing, job.recipe, job.plain_norms
+    around = surroundings()
     with lease(settings.device) as worker:
         kernel, gap = _kernel_for(job, settings, worker)
-        key = cache_key("projections", subject, settings.projections, kernel, worker.device.kind)
-        result, reused = cached(
-            key,
-            LayerResult,
-            lambda: _measure(job, settings, worker, kernel),
-            keep=lambda result: not (result.unfinished or result.kernel_findings),
-        )
+        key = cache_key("projections", subject, settings.projections, kernel and (kernel, around), worker.device.kind)
+        if kernel and not settings.kernels.reuse:
+            forget(key)
+        result, reused = cached(key, LayerResult, lambda: _measure(job, settings, worker, kernel), keep=_lasts)
+    gap = gap or result.kernel_gap
     return result.model_copy(update={"digest": content, "kernel": kernel, "kernel_gap": gap, "reused": reused})
+
+
+def _lasts(result: LayerResult) -> bool:
+    """What went wrong with a kernel may have been mended in a way that the key cannot see."""
+    passed = all(reading.kernel.allowance_used <= 1 for reading in result.readings if reading.kernel)
+    return passed and not (result.unfinished or result.kernel_findings or result.kernel_gap)
 
 
 def _rows_of(source: tuple[Rows, ...]) -> list[object]:
@@ -73,19 +79,24 @@ def _measure(job: LayerJob, settings: Settings, worker: Worker, kernel: KernelId
         except WorkerCrashedError:  # once may be the system's doing
             return worker.call(sweep, job, settings.projections, ref, timeout=timeout)
 
-    blamed = _broken_kernels.get(job.run) if kernel else None
+    blamed, gap = _broken_kernels.get(job.run) if kernel else None, None
     if kernel is not None and blamed is None:
         try:
             return run(settings.kernels.linear)
         except (WorkerCrashedError, WorkerRaisedError, WorkerTimeoutError) as error:
             rule = KERNEL_HUNG if isinstance(error, WorkerTimeoutError) else KERNEL_CRASHED
             blamed = rule.at(f"The linear kernel {kernel.name} broke off on {job.label}: {error}", [job.module])
+        except TransientError:
+            raise
+        except CannotRunError as error:  # it lacked memory, a disk or a package, which is not its fault
+            gap = f"the linear kernel {kernel.name} could not be checked: {error}"
     try:
         result = run(None)
     except TransientError:
         raise
     except CannotRunError as error:
         return LayerResult(module=job.module, unfinished=reason_for(error))
+    result.kernel_gap = gap
     if blamed is not None:
         result.kernel_findings = [_broken_kernels.setdefault(job.run, blamed)]
     return result

@@ -1,17 +1,18 @@
 """A layer's matrices through the linear kernel as they pass by, with the figures worked out for many at a time."""
 
 import functools
-import math
 from collections import defaultdict
 
 import torch
 
 from layerproof.backends.linear import LinearKernel
+from layerproof.checks.kernels.case import Interruption
 from layerproof.checks.kernels.probe import Probe, figures, probe
 from layerproof.checks.projections.plan import LayerJob
 from layerproof.checks.projections.readings import KernelReading
 from layerproof.checks.projections.sampling import kernel_sample
 from layerproof.nvfp4.codec import Packed
+from layerproof.report.ranking import nan_as_worst
 from layerproof.settings.projections import ProjectionSettings
 
 WAITING_ROWS = 2**17  # of weights of one shape: their figures then take about 150 MB to work out
@@ -31,10 +32,17 @@ class Prober:
 
     def add(self, item: int, weight: Packed) -> None:
         """A matrix, or one slab of it. A shape that the kernel refuses is left out."""
-        if self._kernel.refusal(weight.shape):
+        rows, columns = self._job.items[item].weight.shape
+        if any(map(self._kernel.refusal, {(rows, columns), weight.shape})):
             return
+        try:
+            probed = probe(self._kernel, weight, self._settings.seed)
+        except Interruption as interruption:
+            if interruption.result.skipped:
+                return
+            raise interruption.__cause__ or interruption from None
         waiting = self._waiting[weight.shape]
-        waiting.append((item, probe(self._kernel, weight, self._settings.seed)))
+        waiting.append((item, probed))
         if len(waiting) * weight.shape[0] >= WAITING_ROWS:
             self._work_out(weight.shape)
 
@@ -44,7 +52,7 @@ class Prober:
             self._work_out(shape)
         rows = torch.cat(self._figures).tolist() if self._figures else []
         found = zip(self._items, map(KernelReading._make, rows), strict=True)
-        return dict(sorted(found, key=lambda pair: (math.isnan(pair[1].allowance_used), pair[1].allowance_used)))
+        return dict(sorted(found, key=lambda pair: nan_as_worst(pair[1].allowance_used)))
 
     def _work_out(self, shape: tuple[int, int]) -> None:
         items, probes = zip(*self._waiting.pop(shape), strict=True)

@@ -24,6 +24,7 @@ from layerproof.checks.projections.probing import Prober
 from layerproof.checks.projections.readings import Agreement, LayerResult, Reading, Values
 from layerproof.checks.projections.scan import merge, scan
 from layerproof.device.memory import peak_memory
+from layerproof.errors import CannotRunError
 from layerproof.settings.fields import GB
 from layerproof.settings.projections import ProjectionSettings
 
@@ -39,12 +40,15 @@ class SlabReading(NamedTuple):
 def sweep(device: torch.device, job: LayerJob, settings: ProjectionSettings, kernel_ref: str | None) -> LayerResult:
     """With no `kernel_ref`, nothing goes through a kernel."""
     prober = None if kernel_ref is None else Prober(load_linear_kernel(kernel_ref, device), job, settings)
-    with peak_memory(device) as peak:
-        readings = list(_readings(job, prober, reader_for(device)))
-        for index, probed in (prober.readings() if prober else {}).items():
-            readings[index] = readings[index]._replace(kernel=probed)
-        if job.recipe is Recipe.AWQ:
-            readings = with_channels(job, readings, reader_for(device))
+    try:
+        with peak_memory(device) as peak:
+            readings = list(_readings(job, prober, reader_for(device)))
+            for index, probed in (prober.readings() if prober else {}).items():
+                readings[index] = readings[index]._replace(kernel=probed)
+            if job.recipe is Recipe.AWQ:
+                readings = with_channels(job, readings, reader_for(device))
+    except torch.OutOfMemoryError:
+        raise CannotRunError(f"{device} ran out of memory. Is another program using it?") from None
     return LayerResult.model_construct(
         module=job.module, readings=readings, peak_vram_gb=peak.bytes and peak.bytes / GB
     )
