@@ -1,6 +1,7 @@
 """What surrounds both graphs: whose settings count, and how every way of ending becomes a state."""
 
 import functools
+import gc
 import inspect
 import logging
 from collections.abc import Callable, Iterator
@@ -28,6 +29,8 @@ from layerproof.tasks.verdict import Ending
 
 Parameters = ParamSpec("Parameters")
 
+OBJECTS_BETWEEN_COLLECTIONS = 50_000  # Python's own figure is 700
+
 
 class NoPassError(LayerproofError):
     """What a Python caller of a flow gets for a report that is no pass."""
@@ -46,7 +49,7 @@ def supervised_flow(name: str) -> Callable[[Callable[Parameters, Ending]], Flow[
             end_with_worker()
             call = inspect.signature(graph).bind(*args, **kwargs)
             call.apply_defaults()
-            with _logging_to_prefect():
+            with _logging_to_prefect(), _collecting_rarely():
                 return _run(graph, call.arguments)
 
         # Left to Prefect, bad parameters would end in a state named Failed, which means a bad checkpoint.
@@ -119,3 +122,14 @@ def _logging_to_prefect() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         handler.flush()  # whoever waits for the run reads its findings from the log as soon as it has ended
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A checkpoint is up to a million lasting objects. Each full collection that they set off idles the devices."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -69,7 +69,7 @@ def stage_task(
 
         def call(settings: Settings, /, *args: Inputs.args, **kwargs: Inputs.kwargs) -> Step[Product]:
             if stage not in with_inputs(settings.stages):
-                return Step(skipped(stage, "left out by --stages"))
+                return Step(skipped(stage, "left out by --stages or the config"))
             state = with_retries(as_task, settings)(settings, *args, **kwargs, return_state=True)
             step: Step[Product] | BaseException = state.result(raise_on_failure=False)
             if isinstance(step, BaseException):

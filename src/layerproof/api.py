@@ -25,5 +25,7 @@ def check(model: str | PathLike[str], settings: Settings | None = None) -> Repor
     """What `layerproof check` does, without printing. A faulty checkpoint is a report, not an exception."""
     from layerproof.checks.direct import check_and_keep
 
+    if not isinstance(settings, Settings | None):
+        raise UsageError(f"settings is a {type(settings).__name__}. Give load_settings(profile, overrides).")
     report, _ = check_and_keep(fspath(model), settings or Settings())
     return report

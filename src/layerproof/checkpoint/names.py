@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 # Leading parts that wrap a language model without saying anything about the tensor.
 WRAPPERS = frozenset({"model", "language_model", "text_model", "transformer", "backbone", "gpt_neox", "decoder"})
-WRAPPERS |= {"llm", "language", "thinker"}
+# Those of DDP, torch.compile, FSDP and activation checkpointing, which no loader knows.
+TRAINING_WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+WRAPPERS |= {"llm", "language", "thinker"} | TRAINING_WRAPPERS
 
 # Native spellings, and what transformers calls the same thing.
 SYNONYMS = {

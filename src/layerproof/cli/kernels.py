@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from layerproof.cli.flags import KernelFlags
 from layerproof.errors import UsageError
-from layerproof.stages import KERNEL_STAGES
+from layerproof.stages import KERNEL_STAGES, Stage
 
 
 def kernels(
@@ -25,6 +25,9 @@ def kernels(
     others = [stage for stage in settings.stages if stage not in KERNEL_STAGES]
     if not stages or (others and flags.stages):
         raise UsageError(f"The stage {others[0]} checks no kernel. Choose from: {', '.join(KERNEL_STAGES)}.")
+    for stage, ref in ((Stage.LINEAR, flags.linear_kernel), (Stage.MLA, flags.mla_kernel)):
+        if ref and stage not in stages:
+            raise UsageError(f"--{stage}-kernel would not be run. Add {stage} to --stages.")
     if case or fresh:
         settings = settings.model_copy(update={"kernels": settings.kernels.model_copy(update={"reuse": False})})
 

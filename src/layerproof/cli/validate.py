@@ -1,5 +1,6 @@
 """`layerproof validate`: the whole flow."""
 
+import sys
 from contextlib import ExitStack
 
 from layerproof.cli.flags import Model, ValidateFlags
@@ -27,6 +28,7 @@ def run_validation(model: str, settings: Settings) -> int:
             embedded = server.enter_context(connected(preload="layerproof.flows.validate"))
             from layerproof.flows.supervision import ending_of
             from layerproof.flows.validate import validate_checkpoint
+            from layerproof.service.remote import run_url
             from layerproof.tasks.verdict import TASK_NAME
 
             state = validate_checkpoint(model, settings, return_state=True)
@@ -34,4 +36,6 @@ def run_validation(model: str, settings: Settings) -> int:
         exit_code = show(ending.report, ending.folder)
         if embedded:
             await_task_runs(ending.flow_run, last=TASK_NAME)
+        else:
+            print(run_url(ending.flow_run), file=sys.stderr)
         return exit_code

@@ -15,7 +15,7 @@ from layerproof.report.wording import DIGEST_SHOWN, counted, flattened, shortene
 from layerproof.stages import Stage
 
 # Where the files go sways no result, and the source and the revision are told by what they resolved to.
-_UNTOLD_SETTINGS = frozenset({"out", "source", "revision"})
+_UNTOLD_SETTINGS = frozenset({"out", "source", "revision", "stages", "device"})  # told by what they came to
 _VALUE_LENGTH = 120
 
 

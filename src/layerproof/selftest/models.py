@@ -52,7 +52,8 @@ def write_source(model: Model, folder: Path) -> Path:
     folder.mkdir(parents=True)
     save_file(tensors, folder / SINGLE_FILE)
     (folder / CONFIG).write_text(json.dumps(config))
-    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "truncation": None}))
+    tokenizer = {"truncation": None, "model": {"vocab": {chr(byte): byte for byte in range(VOCABULARY)}}}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
 
 

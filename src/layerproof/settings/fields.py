@@ -51,6 +51,7 @@ def _gigabytes(value: Any) -> Any:
 
 
 AnyCase = BeforeValidator(_lower_case)
+PathAsText = BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 CommaSeparated = BeforeValidator(_split_commas)
 Gigabytes = Annotated[float, Field(ge=0), BeforeValidator(_gigabytes)]  # 4, "4GB" or "512 MiB"
 # Absolute, because a deployed run starts in a temporary folder.

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from layerproof.errors import suggest
 from layerproof.report.catalogue import catalogue
 from layerproof.report.findings import Severity
-from layerproof.settings.fields import AnyCase, CommaSeparated, Gigabytes, LocalPath, Section
+from layerproof.settings.fields import AnyCase, CommaSeparated, Gigabytes, LocalPath, PathAsText, Section
 from layerproof.settings.kernels import KernelSettings
 from layerproof.settings.orchestration import FlowSettings
 from layerproof.settings.projections import ProjectionSettings
@@ -19,7 +19,7 @@ from layerproof.stages import Stage
 
 
 class Settings(Section):
-    source: str | None = None
+    source: Annotated[str | None, PathAsText] = None
     """The model that the checkpoint was quantised from."""
     revision: str | None = None
     """The branch, tag or commit of a hub model."""

@@ -18,7 +18,8 @@ from layerproof.settings.kernels import KernelSettings
 from layerproof.stages import Stage
 
 ROWS = (1, 4, 31, 33, 129)  # either side of where kernels change their tiles, or their method
-PREFILL_ROWS = 1025  # past the largest tile, where some kernels decode the weight whole
+BATCHES = (8, 16, 32, 48, 64, 128, 256, 512)  # at which engines capture CUDA graphs, and kernels are tuned
+PREFILL_ROWS, LONG_PREFILL_ROWS = 1025, 8193  # past the largest tile, where some kernels decode the weight whole
 # (N, K). Few, because some kernels compile for each.
 ALIGNED, PADDED, TINY = (256, 512), (200, 1040), (3, 16)
 EXPERT = (3072, 7168)  # of DeepSeek-V4-Pro
@@ -128,7 +129,9 @@ def linear_exam(settings: KernelSettings, on_gpu: bool) -> Exam:
     shapes = {"aligned": ALIGNED, "padded": PADDED, "expert": expert}
     cases: list[Case] = [
         *(Matmul(f"{name}-rows-{rows}", rows, shape) for name, shape in shapes.items() for rows in ROWS),
+        *(Matmul(f"aligned-rows-{rows}", rows, ALIGNED) for rows in BATCHES),
         Matmul("prefill", PREFILL_ROWS, ALIGNED),
+        Matmul("long-prefill", LONG_PREFILL_ROWS, ALIGNED),
         Layers("two-layers", ALIGNED),
         Matmul("one-block", 4, TINY),
         Matmul("subnormal-scales", 33, ALIGNED, SUBNORMAL_SCALES),

@@ -58,7 +58,7 @@ def coverage_gaps(plan: Plan, measured: Measured, settings: Settings) -> Iterato
         yield NotChecked(
             what=f"the linear kernel on {left_out:,} of {len(nvfp4):,} NVFP4 projections",
             why="experts are sampled unless projections.kernel_experts is all; "
-            "broken weights, and shapes that the kernel refuses, are left out",
+            "broken weights, and what the kernel refuses or cannot run, are left out",
         )
     if nvfp4 and not devices(settings.device)[0].is_cuda:
         yield NotChecked(what="the projections on a GPU kernel", why="no GPU kernel was checked; use --device cuda")

@@ -124,16 +124,21 @@ def wrong_source(plan: Plan, compared: Compared, faults: Sequence[Fault]) -> Fin
     differing = {fault.case.tensor for fault in faults if fault.rule in UNEXPLAINED} | plan.matching.misshapen.keys()
     weights = [item.weight for item, _ in compared.values()]
     names = [weight.name for weight in weights] + list(plan.matching.misshapen)
-    if not names:
-        detail = "the two have no tensor in common"
+    decoded = {item.weight.name for item, _ in compared.values() if item.source[0].weight.format is Format.NVFP4}
+    if decoded and decoded <= differing and all(weight.format is Format.PLAIN for weight in weights):
+        detail = "it is in NVFP4, and the checkpoint is not quantised. Are the two swapped?"
+    elif not names:
+        detail = "the two have no tensor in common."
     else:
         plain = [weight.name for weight in weights if weight.format is Format.PLAIN]
         embeddings = [name for name in names if role_of(name).layer is None and role_of(name).leaf.startswith("embed")]
         most_differ = any(len(differing.intersection(kind)) > max(2, len(kind) / 2) for kind in (names, plain))
         if not most_differ or not differing.issuperset(embeddings or plain):
             return None
-        detail = f"{len(differing):,} of the {len(names):,} tensors that they share differ, unquantised ones among them"
-    return rules.WRONG_SOURCE.at(f"{plan.source.id} is not the source of this checkpoint: {detail}.")
+        detail = (
+            f"{len(differing):,} of the {len(names):,} tensors that they share differ, unquantised ones among them."
+        )
+    return rules.WRONG_SOURCE.at(f"{plan.source.id} is not the source of this checkpoint: {detail}")
 
 
 def _wrong_gain(item: Item, reading: Reading, found: Agreement, recipe: Recipe, compared: Compared) -> Fault | None:

@@ -11,6 +11,7 @@ from layerproof.checks.projections.coverage import Measured, coverage_gaps, cove
 from layerproof.checks.projections.magnitudes import magnitude_outliers
 from layerproof.checks.projections.plan import Plan
 from layerproof.checks.projections.readings import LayerResult
+from layerproof.checks.projections.source_config import against_source
 from layerproof.checks.projections.value_rules import Fault
 from layerproof.report.details import ProjectionRow
 from layerproof.report.findings import Case, Finding, Rule, Severity
@@ -30,6 +31,8 @@ def judge(plan: Plan, results: Sequence[LayerResult], settings: Settings) -> Out
     faults, findings = _source_faults(plan, measured)
     if findings:  # the wrong source: what was measured against it means nothing
         measured = [(item, reading._replace(agreement=None)) for item, reading in measured]
+    elif plan.source is not None:
+        findings += against_source(plan.checkpoint, plan.source)
     faults += _value_faults(plan, measured, settings)
     faults += magnitude_outliers(measured)
     faults += _kernel_faults(measured)

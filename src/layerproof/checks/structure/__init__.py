@@ -8,13 +8,14 @@ from layerproof.checks.structure.engines import ENGINE_VERSIONS, engine_support
 from layerproof.checks.structure.files import damaged_files, duplicates, index_agreement, offsets, unlisted_files
 from layerproof.checks.structure.fusion import fused_groups
 from layerproof.checks.structure.layers import expert_count, layer_count, outer_modules, vision_tower
+from layerproof.checks.structure.leftovers import impossible_values, training_wrappers
 from layerproof.checks.structure.parallelism import tensor_parallelism, working_sizes
 from layerproof.checks.structure.parts import absent_parts
 from layerproof.checks.structure.scales import scale_values
 from layerproof.checks.structure.shapes import shapes
 from layerproof.checks.structure.siblings import input_scales, kv_scales, siblings, unsupported
 from layerproof.checks.structure.survey import Survey
-from layerproof.checks.structure.tokenizer import tokenizer_truncation
+from layerproof.checks.structure.tokenizer import small_configs, tokenizer_truncation
 from layerproof.report.findings import Finding, NotChecked
 from layerproof.report.record import Outcome
 from layerproof.report.rules.files import UNSUPPORTED_FORMAT
@@ -27,6 +28,9 @@ CHECKS = (
     duplicates,
     unlisted_files,
     tokenizer_truncation,
+    small_configs,
+    training_wrappers,
+    impossible_values,
     unsupported,
     layer_count,
     expert_count,

@@ -1,4 +1,4 @@
-"""Did calibration leave its settings in the tokenizer?"""
+"""Can the tokenizer's files be read, and did calibration leave its settings in them?"""
 
 import json
 import re
@@ -12,9 +12,20 @@ from layerproof.report.findings import Severity
 from layerproof.report.rules.config import TOKENIZER_TRUNCATES
 
 TOKENIZER = "tokenizer.json"
+SMALL_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
 HEAD_BYTES = 4096  # the tokenizers library writes "truncation" as the second key, ahead of megabytes of vocabulary
 
 _TRUNCATION = re.compile(rb'"truncation"\s*:\s*(null|\{[^{}]*\})')
+
+
+def small_configs(survey: Survey) -> Results:
+    files, damage = survey.checkpoint.files, []
+    for name in filter(files.sizes.__contains__, SMALL_CONFIGS):
+        try:
+            read_json(files, name)
+        except (ValueError, OSError) as error:
+            damage.append(unreadable(files, name, error))
+    yield from damage_findings(damage)
 
 
 def tokenizer_truncation(survey: Survey) -> Results:

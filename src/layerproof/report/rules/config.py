@@ -80,3 +80,35 @@ TOKENIZER_TRUNCATES = Rule(
     "if that length is no less than the model's context.",
     hint='Set "truncation" to null in tokenizer.json, or copy the file from the source model.',
 )
+TOKENIZER_DIFFERS = Rule(
+    name="tokenizer-differs",
+    severity="error",
+    blame="checkpoint",
+    summary="tokenizer.json gives tokens other ids than the source's does. It is a warning if the file is absent.",
+    why="The embedding's rows are the source's, so the model reads and writes other text than it should.",
+    hint="Copy the tokenizer's files from the source model.",
+)
+CONFIG_DIFFERS = Rule(
+    name="config-differs",
+    severity="error",
+    blame="checkpoint",
+    summary="config.json differs from the source's in a value that the model computes with.",
+    why="Every tensor can be right and the outputs wrong. Another rotary scaling factor is only a warning.",
+    hint="Restore the source's value. If the change is meant, give a source that has it too.",
+)
+IMPOSSIBLE_CONFIG = Rule(
+    name="impossible-config",
+    severity="error",
+    blame="checkpoint",
+    summary="config.json chooses more experts than there are, or (a warning) ends texts outside the vocabulary.",
+    why="The router fails at the first token; or generation never stops, unless the tokenizer says where.",
+    hint="Take the values from the source model's config.",
+)
+TRAINING_WRAPPER = Rule(
+    name="training-wrapper",
+    severity="error",
+    blame="checkpoint",
+    summary="The tensors' or the architecture's names are those of a wrapper: DDP, FSDP or torch.compile.",
+    why="Loaders do not know these names. An engine refuses them, and transformers leaves the weights random.",
+    hint="Unwrap the model before saving it, or take the wrapper out of the names.",
+)

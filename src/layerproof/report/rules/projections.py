@@ -129,7 +129,7 @@ WEIGHTS_EXCHANGED = Rule(
     blame="checkpoint",
     summary="A weight holds the values of another expert or projection of its layer.",
     why="The router picks one expert and gets another's output.",
-    hint="Look at how the export orders experts: sorted as text, 10 comes before 2.",
+    hint="Look at how the export splits fused matrices, and orders experts: sorted as text, 10 comes before 2.",
 )
 SOURCE_DEVIATION = Rule(
     name="source-deviation",

@@ -100,6 +100,31 @@ def truncation_left_in_the_tokenizer(specimen: Specimen) -> str:
     return path.name
 
 
+@fault(rules.TRAINING_WRAPPER)
+def saved_from_inside_torch_compile(specimen: Specimen) -> str:
+    specimen.tensors = {f"_orig_mod.{name}": tensor for name, tensor in specimen.tensors.items()}
+    return "_orig_mod"
+
+
+@fault(rules.TRAINING_WRAPPER)
+def architecture_named_by_fsdp(specimen: Specimen) -> str:
+    specimen.config["architectures"] = [f"FSDP{name}" for name in specimen.config["architectures"]]
+    return CONFIG
+
+
+@fault(rules.IMPOSSIBLE_CONFIG)
+def more_experts_chosen_than_there_are(specimen: Specimen) -> str:
+    specimen.site("experts.down_proj")
+    specimen.config["num_experts_per_tok"] = 1000
+    return CONFIG
+
+
+@fault(rules.IMPOSSIBLE_CONFIG, "warning")
+def end_of_text_outside_the_vocabulary(specimen: Specimen) -> str:
+    specimen.config["eos_token_id"] = specimen.config["vocab_size"]
+    return CONFIG
+
+
 def _quantise(specimen: Specimen, name: str) -> str:
     tensors = specimen.take(name)
     specimen.quantise(name, tensors.pop("weight"))

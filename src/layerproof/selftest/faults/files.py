@@ -52,6 +52,12 @@ def shard_is_an_lfs_pointer(specimen: Specimen) -> str:
 
 
 @fault(rules.UNREADABLE_FILE)
+def tokenizer_config_cut_short(specimen: Specimen) -> str:
+    (specimen.folder / "tokenizer_config.json").write_text('{"eos_token": "')
+    return "tokenizer_config.json"
+
+
+@fault(rules.UNREADABLE_FILE)
 def shard_is_an_error_page(specimen: Specimen) -> str:
     shard = _shard(specimen)
     shard.write_text("<html><body>502 Bad Gateway</body></html>")

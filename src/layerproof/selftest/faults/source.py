@@ -1,11 +1,15 @@
 """Faults that leave a checkpoint plausible, and show against the model that it was made from."""
 
+import json
+
 import torch
 
+from layerproof.checkpoint.model import CONFIG
 from layerproof.checkpoint.weights import Format
 from layerproof.nvfp4.format import BLOCK
 from layerproof.nvfp4.swizzle import swizzle
 from layerproof.report.rules import projections as rules
+from layerproof.report.rules.config import CONFIG_DIFFERS, TOKENIZER_DIFFERS
 from layerproof.selftest.fault import fault
 from layerproof.selftest.faults import values
 from layerproof.selftest.specimen import Specimen
@@ -22,6 +26,21 @@ def nibbles_swapped_in_every_weight(specimen: Specimen) -> str:
         if weight.format is Format.NVFP4:
             _swap_nibbles(specimen, weight.name)
     return "model.layers"
+
+
+@fault(CONFIG_DIFFERS)
+def another_activation_in_the_config(specimen: Specimen) -> str:
+    specimen.config["hidden_act"] = "relu"
+    return CONFIG
+
+
+@fault(TOKENIZER_DIFFERS)
+def token_ids_shifted_by_one(specimen: Specimen) -> str:
+    path = specimen.folder / "tokenizer.json"
+    tokenizer = json.loads(path.read_bytes())
+    tokenizer["model"]["vocab"] = {token: id + 1 for token, id in tokenizer["model"]["vocab"].items()}
+    path.write_text(json.dumps(tokenizer))
+    return path.name
 
 
 @fault(rules.SCALES_SWIZZLED)

@@ -1,0 +1,31 @@
+"""Is the model as a loader expects it, or as training or an edit of its config left it?"""
+
+from layerproof.checkpoint.model import CONFIG
+from layerproof.checkpoint.names import TRAINING_WRAPPERS
+from layerproof.checks.structure.survey import Results, Survey
+from layerproof.report.findings import Case
+from layerproof.report.rules.config import IMPOSSIBLE_CONFIG, TRAINING_WRAPPER
+
+
+def training_wrappers(survey: Survey) -> Results:
+    cases = []
+    for weight in survey.weights:
+        first, *rest = weight.name.split(".")
+        # A family may have a module of its own called "module", but not at the top.
+        if wrappers := TRAINING_WRAPPERS.intersection([first, *(part for part in rest if part.startswith("_"))]):
+            cases.append(Case(weight.name, f"has {min(wrappers)} in its name"))
+    match survey.checkpoint.config.get("architectures"):
+        case [str(name), *_] if name.startswith("FSDP"):
+            cases.append(Case(CONFIG, f"names the architecture {name}"))
+    yield from TRAINING_WRAPPER.over(cases)
+
+
+def impossible_values(survey: Survey) -> Results:
+    architecture = survey.architecture
+    chosen, experts = architecture.size("num_experts_per_tok"), architecture.experts
+    if chosen > experts > 0:
+        yield IMPOSSIBLE_CONFIG.at(f"{CONFIG} sends each token to {chosen} of {experts} experts.", [CONFIG])
+    end, vocabulary = architecture.size("eos_token_id"), architecture.size("vocab_size")
+    if end >= vocabulary > 0:
+        message = f"{CONFIG} ends a text with the token {end:,}, and the vocabulary has {vocabulary:,}."
+        yield IMPOSSIBLE_CONFIG.at(message, [CONFIG], severity="warning")
