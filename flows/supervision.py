@@ -47,6 +47,7 @@ def supervised_flow(name: str) -> Callable[[Callable[Parameters, Ending]], Flow[
         @functools.wraps(graph)
         def supervised(*args: Parameters.args, **kwargs: Parameters.kwargs) -> State[Any]:
             end_with_worker()
+            logging.getLogger("prefect.flow_runs").addFilter(_is_no_verdict)  # it must outlast the flow
             call = inspect.signature(graph).bind(*args, **kwargs)
             call.apply_defaults()
             with _logging_to_prefect(), _collecting_rarely():
@@ -110,6 +111,11 @@ def _state_of(ending: Ending) -> State[Any]:
 
 def _incomplete(reason: str) -> State[Any]:
     return Failed(name=INCOMPLETE, message=reason, data=CannotRunError(reason))
+
+
+def _is_no_verdict(record: logging.LogRecord) -> bool:
+    """A deployed run raises its failed state once more, and Prefect would log that as a crash, with a traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], LayerproofError))
 
 
 @contextmanager

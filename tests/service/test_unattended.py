@@ -242,6 +242,9 @@ def test_trigger_gives_one_run_for_one_checkpoint_and_exits_with_its_verdict(sit
     assert sorted(output.startswith("Started") for output in outputs) == [False, True]
     assert all("FAIL  " in output and f"{site.url}/runs/flow-run/" in output for output in outputs)
     assert "PASS  acme/polled@" in ended(watched)
+    [failed] = site.validations(damaged)
+    log = str(site.post("/logs/filter", logs={"flow_run_id": {"any_": [failed["id"]]}}))
+    assert ("truncated-file" in log, "Traceback" in log) == (True, False)
     assert (len(site.validations(damaged)), len(site.validations("acme/polled"))) == (1, 1)
 
 

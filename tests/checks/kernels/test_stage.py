@@ -131,7 +131,11 @@ def test_differing_bits_are_judged_by_the_kernels_claim(tmp_path, claim, expecte
 
 @pytest.mark.parametrize(
     ("arguments", "advice"),
-    [(["--case", "mla/raged"], "Did you mean 'mla/ragged'?"), (["--stages", "mla,shard"], "shard checks no kernel")],
+    [
+        (["--case", "mla/raged"], "Did you mean 'mla/ragged'?"),
+        (["--stages", "mla,shard"], "shard checks no kernel"),
+        (["--stages", "mla", "--linear-kernel", "torch"], "--linear-kernel would not be run"),
+    ],
 )
 def test_misuse(arguments, advice, capsys):
     assert run(["kernels", *arguments]) == 2

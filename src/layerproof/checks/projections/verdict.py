@@ -34,7 +34,6 @@ def judge(plan: Plan, results: Sequence[LayerResult], settings: Settings) -> Out
     elif plan.source is not None:
         findings += against_source(plan.checkpoint, plan.source)
     faults += _value_faults(plan, measured, settings)
-    faults += magnitude_outliers(measured)
     faults += _kernel_faults(measured)
     findings += _findings(faults)
     findings += {finding.rule: finding for result in results for finding in result.kernel_findings}.values()
@@ -53,21 +52,30 @@ def _value_faults(plan: Plan, measured: Measured, settings: Settings) -> Iterato
     config = plan.checkpoint.text_config
     fp16 = "float16" in (config.get("dtype"), config.get("torch_dtype"))
     served_by_marlin = not settings.targets or any(target.gpu != BLACKWELL for target in settings.targets)
+    for item, reading in measured:
+        yield from value_rules.unsound_values(item, reading)
+        if served_by_marlin:
+            yield from value_rules.marlin_flush(item, reading, fp16=fp16)
+    yield from _zero_faults(measured)
+    yield from magnitude_outliers(measured)
+
+
+def _zero_faults(measured: Measured) -> Iterator[Fault]:
+    with_zeros = [(item, reading) for item, reading in measured if reading.values.zero_rows.total]
+    if not with_zeros:
+        return
     live = defaultdict(list)
     for item, reading in measured:
         if item.is_learnt_weight:
             live[item.is_vector].append(reading.values.amax != 0)
     mostly_live = {is_vector: statistics.fmean(kind) > 0.5 for is_vector, kind in live.items()}
     with_live_experts = {item.role._replace(expert=None) for item, reading in measured if reading.values.amax}
-    for item, reading in measured:
-        yield from value_rules.unsound_values(item, reading)
+    for item, reading in with_zeros:
         if item.role.expert is None:
             peers_are_live = mostly_live.get(item.is_vector, False)
         else:
             peers_are_live = item.role._replace(expert=None) in with_live_experts
         yield from value_rules.zeros(item, reading, peers_are_live=peers_are_live)
-        if served_by_marlin:
-            yield from value_rules.marlin_flush(item, reading, fp16=fp16)
 
 
 def _source_faults(plan: Plan, measured: Measured) -> tuple[list[Fault], list[Finding]]:

@@ -55,6 +55,10 @@ def _first_rows(out: Tensor, _: int) -> Tensor:
     return out
 
 
+def _wrong_at(rows: range) -> Callable[[Tensor, int], Tensor]:
+    return lambda out, _: out * (len(out) not in rows)
+
+
 def _unclipped(x: Tensor, input_scale: float) -> Tensor:
     return codec.round_activations(x, max(input_scale, codec.global_scale_for(x) / 1.01))
 
@@ -109,6 +113,8 @@ SPECIMENS = [
     Specimen("overflows fp16 before the global scale", Textbook(product=_through_fp16)),
     Specimen("gives zeros for 33 rows", Textbook(out=lambda out, _: out * (len(out) != 33))),
     Specimen("leaves rows past 256", Textbook(out=_first_rows)),
+    Specimen("wrong at usual batch sizes", Textbook(out=_wrong_at(range(34, 129)))),
+    Specimen("wrong in a long prefill", Textbook(out=_wrong_at(range(2049, 2**31)))),
     Specimen("replays its first input", Captured()),
     Specimen("shares one buffer among weights", SharedWorkspace()),
     Specimen("repacks the weight in place", Textbook(weight=_repacked_in_place)),
