@@ -14,8 +14,8 @@ from layerproof.report.regressions import regressions
 from layerproof.report.wording import DIGEST_SHOWN, counted, flattened, shortened, worded
 from layerproof.stages import Stage
 
-# Where the files go sways no result, and the source and the revision are told by what they resolved to.
-_UNTOLD_SETTINGS = frozenset({"out", "source", "revision", "stages", "device"})  # told by what they came to
+# Where the files go sways no result, and the others are told by what they came to.
+_UNTOLD_SETTINGS = frozenset({"out", "source", "revision", "stages", "device"})
 _VALUE_LENGTH = 120
 
 
