@@ -4,6 +4,7 @@ import json
 import math
 import random
 import tempfile
+from hashlib import shake_128
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def raws(draw):
     if DTYPES[dtype].bits < 8:
         shape.append(4)
     size = math.prod(shape) * DTYPES[dtype].bits // 8
-    return Raw(dtype, tuple(shape), random.Random(draw(st.integers(0, 99))).randbytes(size))
+    return Raw(dtype, tuple(shape), shake_128(bytes([draw(st.integers(0, 99))])).digest(size))
 
 
 TENSORS = st.dictionaries(NAMES, raws(), min_size=1, max_size=10)

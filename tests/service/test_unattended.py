@@ -25,7 +25,7 @@ from tests.support.site import Site, ended, is_alive, read_until
 from tests.support.waiting import until
 from tests.support.webhooks import delivery
 
-pytestmark = [pytest.mark.xdist_group("unattended"), pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 
 HEALTHY = CHECKPOINTS / "llama-ct"
 CRASH_AFTER = 45

@@ -8,6 +8,7 @@ from tests.support.checkpoints import copy_of
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
 OLD = {"rope_parameters": None, "rope_theta": 500_000, "rope_scaling": YARN}
+TWO_BASES = {"rope_parameters": None, "rope_theta": 10_000, "compress_rope_theta": 160_000}
 NEW = {"rope_parameters": YARN | {"rope_theta": 5e5}}
 
 
@@ -22,8 +23,16 @@ def found(outcome):
         ({"hidden_act": "swish", "use_cache": False, "sliding_window": None}, {"sliding_window": 4096}, None, ""),
         ({"rope_parameters": None}, {}, None, ""),
         ({"tie_word_embeddings": True}, {"tie_word_embeddings": False}, "error", "tie_word_embeddings"),
-        ({"rope_parameters": YARN}, OLD, "error", "rope_theta is absent where the source's is 500,000"),
-        ({"rope_parameters": {"rope_theta": 5e5}}, OLD, "error", "scaling factor is absent"),
+        ({"rope_parameters": YARN}, OLD, "error", "rope_theta is absent where the source's is 500000"),
+        ({"rope_parameters": {"rope_theta": 5e5}}, OLD, "error", "scaling is absent"),
+        ({"rope_parameters": {"rope_theta": 5e5, "type": "linear", "factor": 4}}, OLD, "error", "scaling is linear"),
+        ({"rope_parameters": YARN | {"rope_theta": 1e4}}, {}, "warning", "factor is 4 where the source's is absent"),
+        ({}, {"rope_scaling": {"type": "su", "long_factor": [1.0]}}, "error", "the source's is longrope"),
+        ({"rope_theta": 5e5}, {"rope_parameters": {"rope_theta": 5e5}}, "error", "rope_theta is 10000"),
+        ({"rope_parameters": {"rope_theta": 10**400}}, {}, "error", "rope_theta is 1000"),
+        ({"partial_rotary_factor": 1.0}, {"partial_rotary_factor": 0.5}, "error", "partial_rotary_factor is 1"),
+        ({"sliding_window": 0, "rms_norm_eps": 9.999999974752427e-07}, {"sliding_window": 32768}, None, ""),
+        (TWO_BASES, {"rope_parameters": {"main": {"rope_theta": 1e4}, "compress": {"rope_theta": 16e4}}}, None, ""),
         ({"rope_parameters": YARN | {"rope_theta": 5e5, "factor": 8}}, OLD, "warning", "is 8 where the source's is 4"),
         ({"hidden_act": "gelu"}, {}, "error", "hidden_act is gelu where the source's is silu"),
         ({"num_hidden_layers": 1}, {}, "error", "number of layers is 1"),
@@ -49,8 +58,17 @@ def test_the_tokenizer(run, tmp_path):
     assert verdict() == set()
     tokenizer["model"]["vocab"]["a"] += 1
     assert verdict() == {("tokenizer-differs", "error")}
+    tokenizer["model"]["vocab"]["a"] -= 1
+    tokenizer["added_tokens"] = []
+    assert verdict() == {("tokenizer-differs", "error")}
     file.unlink()
     assert found(run(model, "llama-bf16")) == {("tokenizer-differs", "warning")}
+
+
+def test_a_source_whose_tokenizer_cannot_be_read_is_no_witness(run, tmp_path):
+    source = copy_of("llama-bf16", tmp_path)
+    (source / "tokenizer.json").write_text("version https://git-lfs")
+    assert "the tokenizer against the source's" in [gap.what for gap in run("llama-ct", source).not_checked]
 
 
 def test_a_model_and_its_source_the_wrong_way_round(run):

@@ -97,7 +97,7 @@ def test_super_weights_dead_experts_and_what_the_source_holds_too_are_no_outlier
             if ".experts." in name and ".experts.3." not in name:
                 tensor.mul_(1e-6)
 
-    loud = edited("llama-bf16", lambda t: t[f"{DOWN}.weight"].mul_(1e3))
+    loud = edited("llama-bf16", lambda t: t[f"{DOWN}.weight"][1:].mul_(1e3))  # one quiet row does not hide it
     assert verdicts(run(loud)) == {("magnitude-outlier", "error", DOWN)}
     assert verdicts(run(loud, loud)) == set()
     assert verdicts(run(edited("llama-bf16", lambda t: t[f"{DOWN}.weight"][3, 7].fill_(200)))) == set()

@@ -29,12 +29,12 @@ class Values(NamedTuple):
     """A matrix by itself."""
 
     amax: float
-    least_row: float  # the smallest of the rows' largest magnitudes
     non_finite: Spots = Spots()  # block scales of NVFP4; elements of any other format
     negative_scales: Spots = Spots()  # of AWQ's factors, the zeros too
     zero_rows: Spots = Spots()
     wiped_rows: Spots = Spots()  # zero rows whose codes and scales contradict each other
     largest_scale: float = 0.0
+    quiet_row: float = 0.0  # a quarter of the rows stay under this magnitude; not measured of NVFP4
     subnormal_scales: tuple[int, ...] = ()  # of blocks that are not zero: how many have 1, 2, ... 7 x MIN_SCALE
 
     @property

@@ -25,10 +25,11 @@ def scan(batch: Sequence[Slab], loaded: Loaded) -> list[Values]:
         slab, sound = batch[index], least > 0 and not odd
         if slab.weight.format is Format.NVFP4:
             scale, unit = SCALE_VALUES[int(most)], MAX_CODE * abs(multipliers(slab.weight, loaded)[0])
-            values = Values(scale * unit, SCALE_VALUES[int(least)] * unit, largest_scale=scale)
+            values = Values(scale * unit, largest_scale=scale)
             found[index] = values if sound else _examine_nvfp4(values, packed(slab.weight, loaded), slab.first_row)
         else:
-            found[index] = Values(most, least) if sound else _examine(Values(most, least), slab, loaded)
+            values = Values(most, quiet_row=least)
+            found[index] = values if sound else _examine(values, slab, loaded)
     return [found[index] for index in range(len(batch))]
 
 
@@ -37,7 +38,7 @@ def merge(above: Values, below: Values) -> Values:
     counts = filter(None, (above.subnormal_scales, below.subnormal_scales))
     return Values(
         amax=max(above.amax, below.amax),
-        least_row=min(above.least_row, below.least_row),
+        quiet_row=min(above.quiet_row, below.quiet_row),
         non_finite=above.non_finite.plus(below.non_finite),
         negative_scales=above.negative_scales.plus(below.negative_scales),
         zero_rows=above.zero_rows.plus(below.zero_rows),
@@ -48,7 +49,7 @@ def merge(above: Values, below: Values) -> Values:
 
 
 def _summaries(weights: list[Weight], loaded: Loaded) -> Iterator[tuple[list[int], torch.Tensor]]:
-    """Some of the weights' indices, and a row for each: its largest magnitude, its least row's, if anything is odd."""
+    """Some of the weights' indices, and a row for each: its largest magnitude, a quiet row's, if anything is odd."""
     fused: list[int] = []
     alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for index, weight in enumerate(weights):
@@ -67,7 +68,10 @@ def _summaries(weights: list[Weight], loaded: Loaded) -> Iterator[tuple[list[int
 
 
 def summarise_alike(weights: list[Weight], loaded: Loaded) -> torch.Tensor:
-    """NVFP4 matrices of one shape. Their magnitudes are the bytes of the scales of blocks that are not zero."""
+    """NVFP4 matrices of one shape. Their magnitudes are the bytes of the scales of blocks that are not zero.
+
+    The quiet row is the quietest.
+    """
 
     def stacked(tensors: list[StoredTensor | None]) -> torch.Tensor:
         parts = [
@@ -108,8 +112,8 @@ def _examine_nvfp4(values: Values, weight: Packed, first_row: int) -> Values:
 def _summarise(weight: Weight, loaded: Loaded) -> torch.Tensor:
     least, most = _values(weight, loaded).aminmax(dim=-1)
     rows = torch.maximum(most, -least).float()  # NaN if the row holds one
-    odd = ~rows.isfinite().all() | _negative_scales(weight, loaded).any()
-    return torch.stack([rows.amax(), rows.amin(), odd])[None]
+    odd = ~(rows.isfinite() & (rows > 0)).all() | _negative_scales(weight, loaded).any()
+    return torch.stack([rows.amax(), rows.kthvalue(1 + len(rows) // 4).values, odd])[None]
 
 
 def _examine(values: Values, slab: Slab, loaded: Loaded) -> Values:

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from layerproof.checkpoint.recipe import Recipe
 from layerproof.checkpoint.weights import Format
 from layerproof.checks.projections import source_rules, value_rules
 from layerproof.checks.projections.awq_gains import with_norm_gains
@@ -11,10 +12,11 @@ from layerproof.checks.projections.coverage import Measured, coverage_gaps, cove
 from layerproof.checks.projections.magnitudes import magnitude_outliers
 from layerproof.checks.projections.plan import Plan
 from layerproof.checks.projections.readings import LayerResult
-from layerproof.checks.projections.source_config import against_source
+from layerproof.checks.projections.source_config import config_changes
+from layerproof.checks.projections.source_tokenizer import token_changes
 from layerproof.checks.projections.value_rules import Fault
 from layerproof.report.details import ProjectionRow
-from layerproof.report.findings import Case, Finding, Rule, Severity
+from layerproof.report.findings import Case, Finding, NotChecked, Rule, Severity
 from layerproof.report.record import Outcome
 from layerproof.report.rules.kernels import KERNEL_MISMATCH
 from layerproof.settings import Settings
@@ -29,10 +31,13 @@ def judge(plan: Plan, results: Sequence[LayerResult], settings: Settings) -> Out
     measured = [pair for job in done for pair in zip(job.items, by_module[job.module].readings, strict=True)]
 
     faults, findings = _source_faults(plan, measured)
+    gaps: list[NotChecked] = []
     if findings:  # the wrong source: what was measured against it means nothing
         measured = [(item, reading._replace(agreement=None)) for item, reading in measured]
     elif plan.source is not None:
-        findings += against_source(plan.checkpoint, plan.source)
+        changes = [*config_changes(plan.checkpoint, plan.source), *token_changes(plan.checkpoint, plan.source)]
+        findings += [change for change in changes if isinstance(change, Finding)]
+        gaps += [change for change in changes if isinstance(change, NotChecked)]
     faults += _value_faults(plan, measured, settings)
     faults += _kernel_faults(measured)
     findings += _findings(faults)
@@ -40,7 +45,7 @@ def judge(plan: Plan, results: Sequence[LayerResult], settings: Settings) -> Out
     kernel = next((result.kernel for result in results if result.kernel), None)
     return Outcome(
         findings=findings,
-        not_checked=list(coverage_gaps(plan, measured, settings)),
+        not_checked=[*coverage_gaps(plan, measured, settings), *gaps],
         metrics=coverage_metrics(plan, measured, results),
         unfinished=_unfinished(plan, by_module),
         kernels={"projections": kernel} if kernel else {},
@@ -57,7 +62,8 @@ def _value_faults(plan: Plan, measured: Measured, settings: Settings) -> Iterato
         if served_by_marlin:
             yield from value_rules.marlin_flush(item, reading, fp16=fp16)
     yield from _zero_faults(measured)
-    yield from magnitude_outliers(measured)
+    if plan.recipe is not Recipe.AWQ:  # whose factors make rows as large as they need
+        yield from magnitude_outliers(measured)
 
 
 def _zero_faults(measured: Measured) -> Iterator[Fault]:

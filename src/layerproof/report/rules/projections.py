@@ -38,7 +38,7 @@ MAGNITUDE_OUTLIER = Rule(
     name="magnitude-outlier",
     severity="error",
     blame="checkpoint",
-    summary="A plain, FP8 or MXFP4 projection is far larger or smaller than its peers, in all of its rows.",
+    summary="A plain, FP8 or MXFP4 projection is far larger or smaller than its peers, and not just in a few rows.",
     why="Its output drowns the rest of the layer, or vanishes. A scale applied twice, or left out, looks like this.",
     hint="Compare the tensor with the source (--source), which then has the last word, and export it again.",
 )

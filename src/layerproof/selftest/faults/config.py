@@ -6,6 +6,7 @@ import torch
 
 from layerproof.checkpoint.grouping import NVFP4_SUFFIXES
 from layerproof.checkpoint.model import CONFIG
+from layerproof.checkpoint.names import module_of
 from layerproof.checkpoint.weights import Dialect
 from layerproof.report.rules import config as rules
 from layerproof.selftest.fault import fault
@@ -104,6 +105,19 @@ def truncation_left_in_the_tokenizer(specimen: Specimen) -> str:
 def saved_from_inside_torch_compile(specimen: Specimen) -> str:
     specimen.tensors = {f"_orig_mod.{name}": tensor for name, tensor in specimen.tensors.items()}
     return "_orig_mod"
+
+
+@fault(rules.TRAINING_WRAPPER)
+def one_layer_saved_inside_its_wrapper(specimen: Specimen) -> str:
+    layer = module_of(specimen.site())
+    specimen.put(f"{layer}.module", specimen.take(layer))
+    return f"{layer}.module"
+
+
+@fault(rules.TRAINING_WRAPPER)
+def decoder_saved_inside_its_wrapper(specimen: Specimen) -> str:
+    specimen.put("model.module", specimen.take("model"))
+    return "model.module"
 
 
 @fault(rules.TRAINING_WRAPPER)
