@@ -40,7 +40,7 @@ MAGNITUDE_OUTLIER = Rule(
     blame="checkpoint",
     summary="A plain, FP8 or MXFP4 projection is far larger or smaller than its peers, and not just in a few rows.",
     why="Its output drowns the rest of the layer, or vanishes. A scale applied twice, or left out, looks like this.",
-    hint="Compare the tensor with the source (--source), which then has the last word, and export it again.",
+    hint="Compare it with the source (--source). If SmoothQuant made it and no file says so, set projections.recipe.",
 )
 BAD_AWQ_FACTOR = Rule(
     name="bad-awq-factor",
