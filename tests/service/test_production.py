@@ -16,7 +16,7 @@ from layerproof.service.definitions import DEPLOYMENTS, PREFECT_FILE
 from layerproof.service.server import server_environment
 from tests.support.checkpoints import copy_of
 from tests.support.site import Site, ended
-from tests.support.waiting import until
+from tests.support.waiting import patiently_until
 
 SYSTEMD = DEPLOYMENTS / "systemd"
 INSTALLED = "/opt/layerproof/bin/"
@@ -89,7 +89,7 @@ def test_the_whole_chain_on_postgresql(postgres, tmp_path):
         checkpoint = copy_of("llama-ct", tmp_path / "drop")
         watched = "settle_seconds: 1\nfolders: [{folder: drop, profile: quick}]\n"
         (tmp_path / "watch.yaml").write_text(watched + "nightly: [{model: acme/kept, cron: 0 0 29 2 *}]")
-        until(lambda: site.get("/health"))
+        patiently_until(lambda: site.get("/health"))
         assert not list(tmp_path.rglob("*.db"))  # no SQLite has stepped in
 
         trigger = ("layerproof", "trigger", checkpoint, "--config", "quick")

@@ -22,7 +22,7 @@ from layerproof.device.lease import gpu_lock
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.fake_hub import FakeHub, files_in
 from tests.support.site import Site, ended, is_alive, read_until
-from tests.support.waiting import until
+from tests.support.waiting import patiently_until
 from tests.support.webhooks import delivery
 
 pytestmark = pytest.mark.timeout(1800)
@@ -134,7 +134,7 @@ def hanging(site, run):
         assert site.state(run)["type"] in ("SCHEDULED", "PENDING", "RUNNING"), site.state(run)
         return note.exists() and note.read_text()
 
-    device = psutil.Process(int(until(pid)))
+    device = psutil.Process(int(patiently_until(pid)))
     hung = SimpleNamespace(run=run, device=device, flow=device.parent())
     assert not gpu_is_free(hung)
     return hung
@@ -211,7 +211,7 @@ def test_an_event(site, pulled):
 
 
 def test_an_event_with_no_model_makes_a_run_that_says_so(site, pulled):
-    [run] = until(lambda: site.validations(""))
+    [run] = patiently_until(lambda: site.validations(""))
     state = site.final_state(run["id"])
     assert state["name"] == "Misuse"
     assert "model" in state["message"]
@@ -257,7 +257,7 @@ def test_a_run_whose_host_goes_silent_is_crashed_and_its_slot_freed(site, pulled
     assert (state["type"], state["message"][:23]) == ("CRASHED", "Its heartbeats stopped.")
     assert site.deployment("check-kernels")["global_concurrency_limit"]["active_slots"] == 0
     pulled.frozen.flow.kill()
-    until(lambda: gpu_is_free(pulled.frozen))
+    patiently_until(lambda: gpu_is_free(pulled.frozen))
 
 
 @pytest.fixture(scope="module")
@@ -270,7 +270,7 @@ def test_cancelling_a_run_stops_its_gpu_process(site, three_hanging):
     cancelled, other, _ = three_hanging
     site.post(f"/flow_runs/{cancelled.run}/set_state", state={"type": "CANCELLING"})
     assert site.final_state(cancelled.run)["type"] == "CANCELLED"
-    until(lambda: gpu_is_free(cancelled))
+    patiently_until(lambda: gpu_is_free(cancelled))
     assert is_alive(other.device)
 
 
@@ -279,7 +279,7 @@ def test_a_server_restart_leaks_no_slot_and_ends_no_run(site, three_hanging):
     lease = site.post("/v2/concurrency_limits/increment-with-lease", names=[limit["name"]], slots=1)["lease_id"]
     server = supervised(site, "server")
     server.kill()
-    until(lambda: not is_alive(server) and site.get("/health"))
+    patiently_until(lambda: not is_alive(server) and site.get("/health"))
 
     assert site.get(f"/v2/concurrency_limits/{limit['id']}")["active_slots"] == 1
     site.post("/v2/concurrency_limits/decrement-with-lease", lease_id=lease)
@@ -294,7 +294,7 @@ def test_cancelling_works_even_if_the_worker_does_not_hear_of_it(site, three_han
     try:
         site.post(f"/flow_runs/{hung.run}/set_state", state={"type": "CANCELLING"})
         assert site.final_state(hung.run)["type"] == "CANCELLED"
-        until(lambda: gpu_is_free(hung))
+        patiently_until(lambda: gpu_is_free(hung))
     finally:
         worker.resume()
 
@@ -306,8 +306,8 @@ def test_a_killed_workers_run_is_crashed_and_frees_its_gpu(site, three_hanging):
     state = site.final_state(hung.run)
     assert state["type"] == "CRASHED"
     assert re.fullmatch("Its worker, .*, has died.", state["message"])
-    until(lambda: gpu_is_free(hung))
-    until(lambda: site.post("/work_pools/layerproof-gpu/concurrency_status")["active_slots"] == 0)
+    patiently_until(lambda: gpu_is_free(hung))
+    patiently_until(lambda: site.post("/work_pools/layerproof-gpu/concurrency_status")["active_slots"] == 0)
 
 
 def test_ctrl_c_leaves_no_process_behind(site):

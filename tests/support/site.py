@@ -11,7 +11,7 @@ import uuid
 import httpx
 import psutil
 
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import PATIENCE, patiently_until
 
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
@@ -95,7 +95,7 @@ class Site:
         return self.get(f"/flow_runs/{run}")["state"]
 
     def final_state(self, run):
-        return until(lambda: (state := self.state(run))["type"] in FINAL and state)
+        return patiently_until(lambda: (state := self.state(run))["type"] in FINAL and state)
 
     def watch_once(self):
         return self.final_state(self.launch("watch-checkpoints"))
@@ -108,12 +108,12 @@ class Site:
 
     def require_one_pass(self, model, layers=2):
         """Exactly one run, which passes, with every layer's task recorded."""
-        run = until(lambda: self.validations(model))[0]
+        run = patiently_until(lambda: self.validations(model))[0]
         state = self.final_state(run["id"])
         assert (state["name"], state["message"][:4]) == ("Completed", "PASS"), state["message"]
         wanted = {"verdict", *(f"layer {number}" for number in range(layers))}
         query = {"flow_runs": {"id": {"any_": [run["id"]]}}, "task_runs": {"state": {"type": {"any_": ["COMPLETED"]}}}}
-        until(lambda: wanted <= {task["name"] for task in self.post("/task_runs/filter", **query)})
+        patiently_until(lambda: wanted <= {task["name"] for task in self.post("/task_runs/filter", **query)})
         [only] = self.validations(model)
         return only
 
