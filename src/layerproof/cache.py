@@ -31,8 +31,9 @@ def library_versions() -> dict[str, str]:
 def code_version() -> str:
     """A digest of the source, so that an edited checkout is never served the results of its former self."""
     digest = hashlib.sha256()
-    for file in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(file.read_bytes())
+    for file in sorted(Path(__file__).parent.rglob("*")):
+        if file.suffix in (".py", ".c"):
+            digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
 
 

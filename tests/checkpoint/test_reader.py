@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from layerproof.checkpoint import reader
+from layerproof.checkpoint import reader, uplink
 from layerproof.checkpoint.model import open_folder
 from layerproof.errors import TransientError
 
@@ -22,8 +22,15 @@ def tensors(tmp_path):
     return tensors
 
 
-def test_tensors_arrive_whole_across_pieces(tmp_path, tensors, device, monkeypatch):
-    monkeypatch.setattr(reader, "PIECE_BYTES", 4096)
+@pytest.fixture(params=["by threads", "at once"])
+def either_way(request, monkeypatch):
+    if request.param == "by threads":
+        monkeypatch.setattr(reader, "SMALL_BYTES", 0)
+        monkeypatch.setattr(reader, "PIECE_BYTES", 4096)
+        monkeypatch.setattr(uplink, "PIECE_BYTES", 4096)
+
+
+def test_tensors_arrive_whole(tmp_path, tensors, device, either_way):
     stored = open_folder(tmp_path).tensors
     rows = stored["wide"].rows(17, 40)
 
@@ -35,10 +42,50 @@ def test_tensors_arrive_whole_across_pieces(tmp_path, tensors, device, monkeypat
     assert loaded.scalar(stored["scale"]) == 0.25
 
 
-def test_a_file_that_shrinks_is_an_error_not_stale_memory(tmp_path, tensors):
+def test_a_file_that_shrinks_is_an_error_not_stale_memory(tmp_path, tensors, device, either_way):
     stored = open_folder(tmp_path).tensors
     with (tmp_path / "model.safetensors").open("r+b") as file:
         file.truncate(stored["wide"].offset + 100)
 
     with pytest.raises(TransientError, match="shorter"):
-        reader.Reader(torch.device("cpu")).read([stored["wide"]])
+        reader.Reader(torch.device(device, 0)).read([stored["wide"]])
+
+
+@pytest.fixture
+def large(tmp_path):
+    """Each is several times what all the pinned buffers hold, and no two pieces are alike."""
+    tensors = {name: torch.randint(2**62, (10_000_001,)) for name in "abc"}
+    save_file(tensors, tmp_path / "model.safetensors")
+    return {open_folder(tmp_path).tensors[name]: tensor for name, tensor in tensors.items()}
+
+
+@pytest.mark.gpu
+def test_reads_neither_overtake_queued_kernels_nor_each_other(large):
+    gpu = reader.Reader(torch.device("cuda", 0))
+    first = next(iter(large))
+    old = gpu.read([first])
+    address = old.buffer.data_ptr()
+    torch.cuda._sleep(10**9)
+    late_copy = old[first].clone()
+    del old
+
+    pending = {stored: gpu.start([stored]) for stored in reversed(large)}
+
+    assert address in {arriving.loaded.buffer.data_ptr() for arriving in pending.values()}
+    for stored, arriving in pending.items():
+        assert torch.equal(arriving.result()[stored].cpu(), large[stored])
+    assert torch.equal(late_copy.cpu(), large[first])
+
+
+@pytest.mark.gpu
+def test_a_read_that_is_given_up_writes_to_no_other_tensor(large):
+    gpu = reader.Reader(torch.device("cuda", 0))
+    first = next(iter(large))
+    gpu.read([first])
+    torch.cuda._sleep(10**9)
+
+    gpu.start([first])
+    other = torch.zeros(first.length, dtype=torch.uint8, device="cuda")
+    gpu.read([first])
+
+    assert not other.any()

@@ -2,26 +2,22 @@
 
 import functools
 import os
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from itertools import cycle, pairwise
+from itertools import pairwise
 
 import torch
 
+from layerproof.checkpoint import uplink
 from layerproof.checkpoint.scalars import read_scalars
-from layerproof.checkpoint.spans import OpenFiles, Span, pieces
+from layerproof.checkpoint.spans import OpenFiles, joined, pieces
 from layerproof.checkpoint.tensors import DTYPES, WIDE_FLOATS, StoredTensor
 
-# What one thread reads and copies at a time. Smaller pieces are bound by the GIL, which every system call and every
-# torch call hands over, and larger ones fall out of the CPU's cache before the GPU has fetched them.
-PIECE_BYTES = 6 * 2**20
+PIECE_BYTES = 6 * 2**20  # what a thread reads at a time into the host's own memory
 THREADS = min(12, 2 * (os.cpu_count() or 1))  # one copies 2 to 7 GB/s out of the page cache, by the host
-SMALL_SHARE = 1 / 24  # of a piece: a read up to this size takes less time than handing it to a thread
+SMALL_BYTES = 2**18  # a read up to this size takes less time than handing it to a thread
 ALIGNMENT = 256  # as a fresh allocation's: cuBLAS picks its kernel, and so its rounding, by the address
-
-Piece = tuple[torch.Tensor, list[Span]]  # a part of the buffer, and the reads that fill it
 
 
 @dataclass(frozen=True)
@@ -57,12 +53,11 @@ class Loaded:
 @dataclass(frozen=True)
 class Pending:
     loaded: Loaded
-    work: list[Future[None]]
+    work: Future[None] | None = None
 
     def result(self) -> Loaded:
-        wait(self.work)
-        for part in self.work:
-            part.result()
+        if self.work is not None:
+            self.work.result()
         return self.loaded
 
 
@@ -70,7 +65,7 @@ class Reader:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="reader")
-        self._own = threading.local()
+        self._uplink = uplink.Uplink(device) if device.type == "cuda" else None
 
     def read(self, tensors: Iterable[StoredTensor]) -> Loaded:
         return self.start(tensors).result()
@@ -88,56 +83,41 @@ class Reader:
                 places[tensor] = size
                 size += tensor.length + -tensor.length % ALIGNMENT
         # Our threads read ahead. The system's own guesses beside theirs cost a cold disk a tenth of its rate.
-        files, reads = OpenFiles(os.POSIX_FADV_RANDOM), pieces(places.items(), PIECE_BYTES)
-        if size <= SMALL_SHARE * PIECE_BYTES:
+        files = OpenFiles(os.POSIX_FADV_RANDOM)
+        if size <= SMALL_BYTES:
             host = torch.empty(size, dtype=torch.uint8, device="cpu")
-            _fill(((host, spans) for spans in reads), files)
-            return Pending(Loaded(host.to(self.device), places, read_scalars(files.read, scalars)), [])
-        with torch.inference_mode(False):  # the mode is per thread, and other threads are to write here
-            loaded = Loaded(torch.empty(size, dtype=torch.uint8, device=self.device), places, {})
-            queue = iter(list(zip(loaded.buffer.split(PIECE_BYTES), reads, strict=True)))  # shared by the threads
-        if self.device.type == "cuda":
-            # The allocator hands out memory that kernels already queued may still use.
-            vacated = torch.cuda.current_stream(self.device).record_event()
-            fill = functools.partial(self._upload, queue, files, vacated)
+            files.fill(host.numpy().data, joined(places.items()))
+            return Pending(Loaded(host.to(self.device), places, read_scalars(files.read, scalars)))
+        loaded = Loaded(torch.empty(size, dtype=torch.uint8, device=self.device), places, {})
+        if self._uplink:
+            fill, piece = self._uplink.plan(loaded.buffer, joined(places.items()), files), uplink.PIECE_BYTES
         else:
-            fill = functools.partial(_fill, queue, files)
-        work = [self._threads.submit(lambda: loaded.scalars.update(read_scalars(files.read, scalars)))]
-        return Pending(loaded, work + [self._threads.submit(fill) for _ in range(min(THREADS, len(reads)))])
+            fill, piece = _plan_on_host(loaded, files), PIECE_BYTES
+        work = [self._threads.submit(fill) for _ in range(min(THREADS, -(-size // piece)))]
+        return Pending(loaded, self._threads.submit(self._finish, loaded, work, scalars, files))
 
-    def _upload(self, queue: Iterator[Piece], files: OpenFiles, vacated: torch.cuda.Event) -> None:
-        if not hasattr(self._own, "uplink"):
-            self._own.uplink = _Uplink(self.device)
-        self._own.uplink.carry(queue, files, vacated)
-
-
-def _fill(queue: Iterator[Piece], files: OpenFiles) -> None:
-    for target, spans in queue:
-        files.fill(target.numpy().data, spans)
-
-
-class _Uplink:
-    """One thread's way to a GPU: a stream, and two pinned buffers, so that one is read into as the other is copied."""
-
-    def __init__(self, device: torch.device) -> None:
-        torch.cuda.set_device(device)
-        self._stream = torch.cuda.Stream(device)
-        torch.cuda.set_stream(self._stream)
-        buffers = torch.empty(2, PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
-        self._turns = cycle([(pinned, pinned.numpy().data) for pinned in buffers])
-
-    def carry(self, queue: Iterator[Piece], files: OpenFiles, vacated: torch.cuda.Event) -> None:
-        """Returns once the queue is empty and what this thread took from it has arrived."""
-        self._stream.wait_event(vacated)
+    def _finish(self, loaded: Loaded, work: list[Future[None]], scalars: list[StoredTensor], files: OpenFiles) -> None:
+        """Holds on to the buffer until nothing writes to it any more, even if the caller has given up."""
         try:
-            for (target, spans), (pinned, memory) in zip(queue, self._turns, strict=False):
-                files.fill(memory, spans)
-                if not self._stream.query():  # the copy from the other buffer, which is the next to be read into
-                    self._stream.synchronize()
-                size = target.shape[0]
-                target.copy_(pinned if size == PIECE_BYTES else pinned[:size], non_blocking=True)
+            loaded.scalars.update(read_scalars(files.read, scalars))
         finally:
-            self._stream.synchronize()
+            wait(work)
+            if self._uplink:
+                self._uplink.drain()
+        for part in work:
+            part.result()
+
+
+def _plan_on_host(loaded: Loaded, files: OpenFiles) -> Callable[[], None]:
+    """What each thread is to call."""
+    memory, reads = loaded.buffer.numpy().data, pieces(loaded.places.items(), PIECE_BYTES)
+    queue = enumerate(reads)
+
+    def fill() -> None:
+        for number, spans in queue:
+            files.fill(memory[number * PIECE_BYTES :], spans)
+
+    return fill
 
 
 @functools.cache

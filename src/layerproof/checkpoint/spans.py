@@ -20,7 +20,7 @@ class Span(NamedTuple):
 def pieces(places: Iterable[tuple[StoredTensor, int]], size: int) -> list[list[Span]]:
     """The reads that fill each `size` bytes of a buffer in which the tensors have these rising places."""
     found: dict[int, list[Span]] = {}
-    for file, offset, length, place in _joined(places):
+    for file, offset, length, place in joined(places):
         while length:
             number, within = divmod(place, size)
             part = min(length, size - within)
@@ -29,16 +29,16 @@ def pieces(places: Iterable[tuple[StoredTensor, int]], size: int) -> list[list[S
     return list(found.values())
 
 
-def _joined(places: Iterable[tuple[StoredTensor, int]]) -> Iterator[Span]:
-    """Neighbours both in their file and in the buffer are one read."""
-    run = Span("", 0, 0, 0)
+def joined(places: Iterable[tuple[StoredTensor, int]]) -> list[Span]:
+    """Neighbours both in their file and in the buffer are one read. None is empty."""
+    runs = [Span("", 0, 0, 0)]
     for tensor, place in places:
-        if (tensor.file, tensor.offset, place) == (run.file, run.offset + run.length, run.place + run.length):
-            run = Span(run.file, run.offset, run.length + tensor.length, run.place)
+        file, offset, length, start = runs[-1]
+        if (tensor.file, tensor.offset, place) == (file, offset + length, start + length):
+            runs[-1] = Span(file, offset, length + tensor.length, start)
         else:
-            yield run
-            run = Span(tensor.file, tensor.offset, tensor.length, place)
-    yield run
+            runs.append(Span(tensor.file, tensor.offset, tensor.length, place))
+    return [run for run in runs if run.length]
 
 
 class OpenFiles:
@@ -57,18 +57,23 @@ class OpenFiles:
         for file, offset, length, place in spans:
             with reading(file):
                 while length:
-                    count = os.preadv(self._descriptor(file), [buffer[place : place + length]], offset)
+                    count = os.preadv(self.descriptor(file), [buffer[place : place + length]], offset)
                     if count == 0:
-                        raise TransientError(f"{file} became shorter while it was read. Is it still being written?")
+                        raise cut_short(file)
                     offset, length, place = offset + count, length - count, place + count
         return buffer[:place]
 
-    def _descriptor(self, file: str) -> int:
+    def descriptor(self, file: str) -> int:
         if file not in self._descriptors:
-            self._descriptors[file] = descriptor = os.open(file, os.O_RDONLY)
-            weakref.finalize(self, os.close, descriptor)
-            os.posix_fadvise(descriptor, 0, 0, self._advice)
+            with reading(file):
+                self._descriptors[file] = descriptor = os.open(file, os.O_RDONLY)
+                weakref.finalize(self, os.close, descriptor)
+                os.posix_fadvise(descriptor, 0, 0, self._advice)
         return self._descriptors[file]
+
+
+def cut_short(file: str) -> TransientError:
+    return TransientError(f"{file} became shorter while it was read. Is it still being written?")
 
 
 @contextmanager

@@ -26,11 +26,6 @@ class Slab(NamedTuple):
     source: tuple[Rows, ...]
 
     @property
-    def shape(self) -> tuple[int, int]:
-        rows, columns = self.weight.shape
-        return rows, columns
-
-    @property
     def tensors(self) -> list[StoredTensor]:
         return [*self.weight.tensors, *(tensor for rows in self.source for tensor in rows.weight.tensors)]
 
