@@ -1,4 +1,4 @@
-"""What the kernel probe costs for one of DeepSeek-V4-Pro's expert matrices, against the reference decode alone.
+"""What the kernel probe costs for DeepSeek-V4-Pro's expert matrices, against the reference decode of one.
 
 python benchmarks/probe.py [KERNEL]
 """
@@ -12,6 +12,7 @@ from layerproof.backends.linear import load_linear_kernel
 from layerproof.checks.kernels.linear import EXPERT
 from layerproof.checks.kernels.measure import with_peak
 from layerproof.checks.kernels.probe import ROWS, probe
+from layerproof.checks.projections.probing import GROUP_ELEMENTS
 from layerproof.nvfp4 import codec
 
 CALLS = 10  # few enough that their launches all fit in the GPU's queue
@@ -39,10 +40,12 @@ def main(ref="auto"):
     device = torch.device("cuda", 0)
     kernel, weight = load_linear_kernel(ref, device), codec.encode(torch.randn(EXPERT, device=device))
     layer, x = kernel.prepare(weight), torch.randn(ROWS, EXPERT[1], dtype=torch.bfloat16, device=device)
+    group = [weight] * (GROUP_ELEMENTS // (EXPERT[0] * EXPERT[1]))
     runs = {
         "reference decode": lambda: codec.decode(weight),
         f"{kernel.identity.name}, {ROWS} rows": lambda: layer(x),
-        "probe": lambda: probe(kernel, weight, 0),
+        "probe of 1": lambda: probe(kernel, [weight], 0),
+        f"probe of {len(group)}": lambda: probe(kernel, group, 0),
     }
     times = {name: min(milliseconds(run) for _ in range(3)) for name, run in runs.items()}
     print(torch.cuda.get_device_name(device))

@@ -43,6 +43,7 @@ class _Load(ctypes.Structure):
         ("target", c_void_p),
         ("vacated", c_void_p),
         ("claimed", c_int64),
+        ("announced", c_int64),
     ]
 
 

@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ NAMES = ("error", "gain", "worst_row", "cosine", "mse", "amax", "used")
 
 
 def measure(kernel, weight, seed=0):
-    return dict(zip(NAMES, figures([probe(kernel, weight, seed)])[0].tolist(), strict=True))
+    return dict(zip(NAMES, figures([probe(kernel, [weight], seed)])[0].tolist(), strict=True))
 
 
 def kernel_of(code):
@@ -58,16 +59,27 @@ def test_no_scale_is_held_against_a_right_kernel(right, device):
 def test_the_inputs_fill_the_stored_input_scale():
     seen = []
     spy = Textbook(inputs=lambda x, input_scale: seen.append((x.abs().max().item(), input_scale)) or x)
-    probe(kernel_of(spy), replace(gaussian(8, 64), input_scale=1e-4), 0)
+    probe(kernel_of(spy), [replace(gaussian(8, 64), input_scale=1e-4)], 0)
     assert seen == [(pytest.approx(2688e-4, rel=0.01), 1e-4)]
 
 
-def test_weights_probed_together_get_the_figures_that_they_get_alone():
-    kernel = load_linear_kernel("auto", torch.device("cpu"))
-    weights = [gaussian(48, 64).rows(start, start + 16) for start in (0, 16, 32)]
+def test_weights_probed_together_get_the_figures_that_they_get_alone(right, device):
+    weights = [gaussian(64, 64).rows(start, start + 16).to(device) for start in (0, 16, 32, 48)]
     weights[1] = replace(weights[1], global_scale=0.5, input_scale=1e-4)
-    probes = [probe(kernel, weight, 0) for weight in weights]
-    torch.testing.assert_close(figures(probes), torch.cat([figures([one]) for one in probes]))
+    together = figures([probe(right, weights[:3], 0), probe(right, weights[3:], 0)])
+    alone = torch.cat([figures([probe(right, [weight], 0)]) for weight in weights])
+    torch.testing.assert_close(together, alone, rtol=1e-3, atol=0)
+
+
+def test_a_kernel_may_write_every_output_to_one_buffer():
+    buffer, plain = torch.empty(16, 8, dtype=torch.bfloat16), Textbook()
+
+    def prepare(*weight):
+        return lambda x: buffer.copy_(plain.prepare(*weight)(x))
+
+    weights = [gaussian(16, 64).rows(start, start + 8) for start in (0, 8)]
+    probed = probe(kernel_of(SimpleNamespace(SCHEME="W4A16", prepare=prepare)), weights, 0)
+    assert figures([probed])[:, -1].max() < 0.8
 
 
 def test_the_figures_of_a_doubled_output():
@@ -104,11 +116,11 @@ def test_a_huge_weight_takes_little_memory_and_no_wait():
     codes = torch.randint(256, (129280, 3584), dtype=torch.uint8, device=device)
     weight = Packed(codes, torch.ones(129280, 448, device=device).to(torch.float8_e4m3fn), 1e-3)
     kernel = load_linear_kernel("auto", device)
-    figures([probe(kernel, weight.rows(0, 16), 0)])
+    figures([probe(kernel, [weight.rows(0, 16)], 0)])
     torch.cuda.set_sync_debug_mode("error")
     try:
         with peak_memory(device) as peak:
-            [result] = figures([probe(kernel, weight, 1)])
+            [result] = figures([probe(kernel, [weight], 1)])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result[-1] < 0.5

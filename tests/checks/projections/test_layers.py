@@ -155,6 +155,26 @@ def test_the_worst_slab_speaks_for_a_weight_however_many_probes_wait(tmp_path, m
     assert (len(probed), [name for name, found in probed.items() if found.allowance_used > 1]) == (7, [DOWN])
 
 
+@pytest.mark.parametrize("group", [1, 3 * 64 * 128, 2**26])
+def test_among_weights_of_one_shape_a_wrong_one_and_a_declined_one_stay_apart(edited, tmp_path, monkeypatch, group):
+    wrong, declined = "model.layers.1.mlp.experts.2.down_proj", "model.layers.1.mlp.experts.1.down_proj"
+
+    def change(tensors):
+        tensors[f"{wrong}.weight_scale_2"].fill_(0.25)
+        tensors[f"{declined}.weight_scale_2"].fill_(0.5)
+
+    source = KERNEL.format("(x.float() @ weight.T * (2 if global_scale == 0.25 else takes(global_scale))).to(x.dtype)")
+    source += "\ndef takes(scale):\n    if scale == 0.5:\n        raise NotImplementedError\n    return 1\n"
+    monkeypatch.setattr(probing, "GROUP_ELEMENTS", group)
+    job, everything = job_for(edited("qwen3-moe-modelopt", change)), ProjectionSettings(kernel_experts="all")
+
+    readings = sweep(torch.device("cpu"), job, everything, write_file(tmp_path, source, "choosy")).readings
+
+    probed = {item.weight.name: each.kernel for item, each in zip(job.items, readings, strict=True) if each.kernel}
+    assert (len(probed), declined in probed) == (15, False)
+    assert [name for name, found in probed.items() if found.allowance_used > 1] == [wrong]
+
+
 def test_a_kernel_that_cannot_load_leaves_the_stage_unfinished(run):
     outcome = run("llama-ct", kernels={"linear": "no_such_kernel_module"})
     assert "no_such_kernel_module" in outcome.unfinished

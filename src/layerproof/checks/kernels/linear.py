@@ -52,7 +52,7 @@ class Matmul:
             return Result(skipped=reason)
         weight = self._weight(device)
         inputs = make_inputs(self.rows, self.shape[1], 0, device, self.reach)
-        x, expected = expect(weight, inputs, kernel.scheme, torch.float64)
+        [x], expected = expect([weight], inputs, kernel.scheme, torch.float64)
         judge = functools.partial(_judge, expected=expected)
         x = _followed_by_nan(x)
         soil_free_memory(device)
@@ -96,7 +96,7 @@ class Layers:
         for seed, rows in enumerate((*ROWS, *reversed(ROWS))):
             for layer, weight in zip(layers, originals, strict=True):
                 inputs = make_inputs(rows, weight.shape[1], seed, device)
-                x, expected = expect(weight, inputs, kernel.scheme, torch.float64)
+                [x], expected = expect([weight], inputs, kernel.scheme, torch.float64)
                 guards.append(guard(x=x))
                 results.append(_judge(call(layer, x), expected))
         return worst(*(intact() for intact in guards), *results)
@@ -119,9 +119,9 @@ def _followed_by_nan(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def _judge(output: torch.Tensor, expected: Expectation) -> Result:
-    if problem := misshapen(output, expected.exact.shape, expected.exact.device):
+    if problem := misshapen(output, expected.exact.shape[1:], expected.exact.device):
         return mismatch(f"the output {problem}")
-    return graded(expected.shares(output), ("row",))
+    return graded(expected.shares(output)[0], ("row",))
 
 
 def linear_exam(settings: KernelSettings, on_gpu: bool) -> Exam:

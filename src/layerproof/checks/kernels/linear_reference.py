@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -15,7 +15,7 @@ from layerproof.nvfp4.format import BLOCK, FULL_RANGE
 
 DTYPE = torch.bfloat16
 
-CHUNK_BYTES = 2**27  # of decoded weight at a time; decoding needs half as much again
+CHUNK_BYTES = 2**27  # of each decoded weight at a time; decoding needs half as much again
 # A plain kernel rounds the weights, the global scale and the output to bf16, each with an RMS error of 0.85 x 2^-9.
 PLAIN_ERROR = 0.85 * math.sqrt(3) * FLOOR[DTYPE]
 # The error of a row of a few outputs is too much a matter of luck, so it gets the allowance of a row this wide.
@@ -36,31 +36,32 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Expectation:
-    """Held without the global scales, which are applied last and in fp64, so that none can overflow."""
+    """For B weights of one shape. Their global scales are applied last and in fp64, so that none can overflow."""
 
-    products: torch.Tensor  # [M, N]
-    feature_sizes: torch.Tensor  # [N]: the norm of each row of the weight
+    products: torch.Tensor  # [B, M, N]
+    feature_sizes: torch.Tensor  # [B, 1, N]: the norm of each row of the weight
     input_sizes: torch.Tensor  # [M]
-    scale: float | torch.Tensor  # from a product to an output
-    plain_error: float | torch.Tensor  # of a row, for each unit of its input's size and in units of the features' sizes
+    scales: torch.Tensor  # [B, 1, 1]: from a product to an output
+    plain_errors: torch.Tensor  # [B, 1, 1]: of a row, in units of its input's size times the features' sizes
 
     @classmethod
-    def stacked(cls, many: Sequence["Expectation"]) -> "Expectation":
-        """Of several weights of one shape, along a new first dimension."""
-        products = torch.stack([one.products for one in many])
-        factors = torch.tensor([(one.scale, one.plain_error) for one in many], dtype=torch.float64, device="cpu")
-        scales, errors = factors.to(products.device, non_blocking=True).split(1, dim=1)  # [B, 1]
-        features = torch.stack([one.feature_sizes for one in many]).unsqueeze(1)
-        return cls(products, features, torch.stack([one.input_sizes for one in many]), scales.unsqueeze(1), errors)
+    def joined(cls, many: Sequence["Expectation"]) -> "Expectation":
+        """All must be for one shape and one set of inputs."""
+        products, features, scales, errors = (
+            torch.cat([getattr(one, name) for one in many])
+            for name in ("products", "feature_sizes", "scales", "plain_errors")
+        )
+        return cls(products, features, many[0].input_sizes, scales, errors)
 
     @functools.cached_property
     def exact(self) -> torch.Tensor:
-        return self.products.double() * self.scale
+        return self.products.double() * self.scales
 
     def shares(self, output: torch.Tensor) -> torch.Tensor:
-        """Of the allowance, for each row. Features count equally, so a fault in a small one is not drowned."""
+        """Of the allowance, [B, M]. Features count equally, so a fault in a small one is not drowned."""
         sizes = self.feature_sizes.clamp(min=torch.finfo(torch.float32).tiny)  # so a row of zeros owes zeros
-        return row_shares(output.double() / sizes, self.exact / sizes, self.input_sizes * self.plain_error, DTYPE)
+        plain_errors = self.input_sizes * self.plain_errors[..., 0]
+        return row_shares(output.double() / sizes, self.exact / sizes, plain_errors, DTYPE)
 
 
 @functools.lru_cache(maxsize=32)
@@ -79,26 +80,37 @@ def make_inputs(rows: int, width: int, seed: int, device: torch.device, reach: f
     return Inputs(both[0], both[1], {"W4A16": plain_sizes, "W4A4": rounded_sizes})
 
 
-def expect(weight: Packed, inputs: Inputs, scheme: Scheme, precision: torch.dtype) -> tuple[torch.Tensor, Expectation]:
-    """What to give the kernel, in bf16 [M, K], and what it owes for that, summed in `precision`."""
-    assert weight.input_scale is not None
-    n, k = weight.shape
-    x = (inputs.values * weight.input_scale).to(DTYPE)
-    seen, input_scale = (inputs.rounded, weight.input_scale) if scheme == "W4A4" else (x, 1.0)
-    seen = seen.to(precision)
-    unscaled = replace(weight, global_scale=1.0)
+def expect(
+    weights: Sequence[Packed], inputs: Inputs, scheme: Scheme, precision: torch.dtype
+) -> tuple[torch.Tensor, Expectation]:
+    """What to give the kernel with each weight, in bf16 [B, M, K], and what it owes for that, summed in `precision`.
+
+    Weights of one shape are taken together, since the calls to torch cost more than the work that they start.
+    """
+    n, k = weights[0].shape
+    factors = torch.tensor([_factors(weight, scheme) for weight in weights], dtype=torch.float64, device="cpu")
+    input_scales, scales, plain_errors = factors.to(inputs.values.device, non_blocking=True).view(-1, 3, 1, 1).unbind(1)
+    x = (inputs.values * input_scales.float()).to(DTYPE)
+    seen = (inputs.rounded if scheme == "W4A4" else x).to(precision)
     step = max(1, CHUNK_BYTES // (k * precision.itemsize))
-    if n <= step:  # most weights; each torch call saved counts in a probe
-        products, norms = _product_and_norms(seen, unscaled)
+    if n <= step:
+        products, norms = _products_and_norms(seen, weights)
     else:
-        chunks = [_product_and_norms(seen, unscaled.rows(start, start + step)) for start in range(0, n, step)]
-        products, norms = (torch.cat(parts, -1) for parts in zip(*chunks, strict=True))
-    # Over a weight row's norm, an output is typically as large as the input's RMS.
-    typical = weight.input_scale * weight.global_scale * math.sqrt(max(n, NARROWEST_ROW) / k)
-    scale = input_scale * weight.global_scale
-    return x, Expectation(products, norms, inputs.sizes[scheme], scale, PLAIN_ERROR * typical)
+        chunks = ([weight.rows(start, start + step) for weight in weights] for start in range(0, n, step))
+        parts = [_products_and_norms(seen, chunk) for chunk in chunks]
+        products, norms = (torch.cat(part, -1) for part in zip(*parts, strict=True))
+    return x, Expectation(products, norms, inputs.sizes[scheme], scales, plain_errors)
 
 
-def _product_and_norms(x: torch.Tensor, weight: Packed) -> tuple[torch.Tensor, torch.Tensor]:
-    values = codec.decode(weight, x.dtype)
-    return torch.nn.functional.linear(x, values), torch.linalg.vector_norm(values, dim=1)
+def _factors(weight: Packed, scheme: Scheme) -> tuple[float, float, float]:
+    """Its input scale, and its entries in an expectation's `scales` and `plain_errors`."""
+    assert weight.input_scale is not None
+    (n, k), both = weight.shape, weight.input_scale * weight.global_scale
+    typical = both * math.sqrt(max(n, NARROWEST_ROW) / k)  # over a weight row's norm, an output is the input's RMS
+    return weight.input_scale, both if scheme == "W4A4" else weight.global_scale, PLAIN_ERROR * typical
+
+
+def _products_and_norms(x: torch.Tensor, weights: Sequence[Packed]) -> tuple[torch.Tensor, torch.Tensor]:
+    codes, scales = torch.cat([weight.codes for weight in weights]), torch.cat([weight.scales for weight in weights])
+    values = codec.decode(Packed(codes, scales, 1.0), x.dtype).view(len(weights), *weights[0].shape)
+    return x @ values.mT, torch.linalg.vector_norm(values, dim=2).unsqueeze(1)

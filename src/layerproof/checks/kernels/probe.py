@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -25,28 +24,30 @@ TINY = 1e-150
 
 
 class Probe(NamedTuple):
-    output: torch.Tensor  # [ROWS, N]; NaN if the kernel's had the wrong shape
+    outputs: torch.Tensor  # [B, ROWS, N]; NaN where the kernel's had the wrong shape
     expected: Expectation
 
 
-def probe(kernel: LinearKernel, weight: Packed, seed: int) -> Probe:
-    """Raises as `call` does. A weight with NaN or negative block scales has no right output."""
-    weight = replace(weight, global_scale=_usable(weight.global_scale), input_scale=_usable(weight.input_scale))
-    inputs = make_inputs(ROWS, weight.shape[1], seed, weight.codes.device)
-    x, expected = expect(weight, inputs, kernel.scheme, torch.float32)
-    output = call(lambda: kernel.prepare(weight)(x))
-    if misshapen(output, expected.products.shape, x.device):
-        return Probe(torch.full_like(expected.products, math.nan), expected)
-    return Probe(output.clone(), expected)  # a kernel may write its next output to the same memory
+def probe(kernel: LinearKernel, weights: Sequence[Packed], seed: int) -> Probe:
+    """Weights of one shape. Raises as `call` does. A weight with NaN or negative block scales has no right output."""
+    weights = [Packed(one.codes, one.scales, _usable(one.global_scale), _usable(one.input_scale)) for one in weights]
+    inputs = make_inputs(ROWS, weights[0].shape[1], seed, weights[0].codes.device)
+    given, expected = expect(weights, inputs, kernel.scheme, torch.float32)
+    outputs = torch.full_like(expected.products, math.nan)
+    for weight, x, kept in zip(weights, given.unbind(), outputs.unbind(), strict=True):
+        output = call(call(kernel.prepare, weight), x)
+        if not misshapen(output, kept.shape, x.device):
+            kept.copy_(output)  # a kernel may write its next output to the same memory
+    return Probe(outputs, expected)
 
 
 def figures(probes: Sequence[Probe]) -> torch.Tensor:
-    """For each probe, all of one shape: relative error, gain, worst row's error, cosine, MSE, the output's amax and
+    """For each weight, all of one shape: relative error, gain, worst row's error, cosine, MSE, the output's amax and
     the share of the allowance used. They are worked out for all at once, since torch calls are what a probe costs.
     """
     outputs, expectations = zip(*probes, strict=True)
-    expected = Expectation.stacked(expectations)
-    output, exact = torch.stack(outputs).double(), expected.exact  # [B, ROWS, N]
+    expected = Expectation.joined(expectations)
+    output, exact = torch.cat(outputs).double(), expected.exact  # [B, ROWS, N]
     by_row = torch.linalg.vector_norm(torch.stack([output - exact, output, exact]), dim=-1)  # [3, B, ROWS]
     by_row[1:].add_(TINY)
     totals = torch.linalg.vector_norm(by_row, dim=-1)

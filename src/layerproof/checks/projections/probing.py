@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 
@@ -15,13 +16,17 @@ from layerproof.nvfp4.codec import Packed
 from layerproof.report.ranking import nan_as_worst
 from layerproof.settings.projections import ProjectionSettings
 
+GROUP_ELEMENTS = 2**26  # of weights that are probed together: their reference then takes 440 MB
 WAITING_ROWS = 2**17  # of weights of one shape: their figures then take about 150 MB to work out
+
+Shape = tuple[int, int]
+Matrix = tuple[int, Packed]  # an item's index, and its weight or one slab of that
 
 
 class Prober:
     def __init__(self, kernel: LinearKernel, job: LayerJob, settings: ProjectionSettings) -> None:
         self._kernel, self._job, self._settings = kernel, job, settings
-        self._waiting: dict[tuple[int, int], list[tuple[int, Probe]]] = defaultdict(list)
+        self._waiting: dict[Shape, list[tuple[tuple[int, ...], Probe]]] = defaultdict(list)
         self._items: list[int] = []
         self._figures: list[torch.Tensor] = []
 
@@ -30,21 +35,17 @@ class Prober:
         """The items to add. Drawn when first asked for, by which time the reader is busy."""
         return kernel_sample(self._job, self._settings)
 
-    def add(self, item: int, weight: Packed) -> None:
-        """A matrix, or one slab of it. A shape that the kernel refuses is left out."""
-        rows, columns = self._job.items[item].weight.shape
-        if any(map(self._kernel.refusal, {(rows, columns), weight.shape})):
-            return
-        try:
-            probed = probe(self._kernel, weight, self._settings.seed)
-        except Interruption as interruption:
-            if interruption.result.skipped:
-                return
-            raise interruption.__cause__ or interruption from None
-        waiting = self._waiting[weight.shape]
-        waiting.append((item, probed))
-        if len(waiting) * weight.shape[0] >= WAITING_ROWS:
-            self._work_out(weight.shape)
+    def add(self, matrices: Iterable[Matrix]) -> None:
+        """A shape that the kernel refuses is left out."""
+        alike: dict[Shape, list[Matrix]] = defaultdict(list)
+        for item, weight in matrices:
+            rows, columns = self._job.items[item].weight.shape
+            if not any(map(self._kernel.refusal, {(rows, columns), weight.shape})):
+                alike[weight.shape].append((item, weight))
+        for (rows, columns), found in alike.items():
+            size = max(1, min(GROUP_ELEMENTS // (rows * columns), WAITING_ROWS // rows))
+            for start in range(0, len(found), size):
+                self._probe(found[start : start + size])
 
     def readings(self) -> dict[int, KernelReading]:
         """Each item's, from its worst slab. Only this waits for the device."""
@@ -54,7 +55,23 @@ class Prober:
         found = zip(self._items, map(KernelReading._make, rows), strict=True)
         return dict(sorted(found, key=lambda pair: nan_as_worst(pair[1].allowance_used)))
 
-    def _work_out(self, shape: tuple[int, int]) -> None:
-        items, probes = zip(*self._waiting.pop(shape), strict=True)
-        self._items += items
+    def _probe(self, group: list[Matrix]) -> None:
+        items, weights = zip(*group, strict=True)
+        try:
+            probed = probe(self._kernel, weights, self._settings.seed)
+        except Interruption as interruption:
+            if not interruption.result.skipped:
+                raise interruption.__cause__ or interruption from None
+            for matrix in group if len(group) > 1 else ():  # it may take the others
+                self._probe([matrix])
+            return
+        shape = weights[0].shape
+        waiting = self._waiting[shape]
+        waiting.append((items, probed))
+        if sum(len(items) for items, _ in waiting) * shape[0] >= WAITING_ROWS:
+            self._work_out(shape)
+
+    def _work_out(self, shape: Shape) -> None:
+        groups, probes = zip(*self._waiting.pop(shape), strict=True)
+        self._items += [item for items in groups for item in items]
         self._figures.append(figures(probes))

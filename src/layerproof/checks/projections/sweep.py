@@ -72,10 +72,10 @@ def _readings(job: LayerJob, prober: Prober | None, reader: Reader) -> Iterator[
 def _measure_batch(batch: list[Slab], loaded: Loaded, job: LayerJob, prober: Prober | None) -> Iterator[SlabReading]:
     """The scan and the comparison each come back from the device once for the whole batch."""
     values, sums = scan(batch, loaded), _compare(batch, loaded, job)
+    if prober:  # a kernel is not to blame for what it makes of a broken weight
+        sound = (slab for slab, found in zip(batch, values, strict=True) if found.is_sound)
+        prober.add((slab.item, packed(slab.weight, loaded)) for slab in sound if slab.item in prober.sample)
     for place, slab in enumerate(batch):
-        # A kernel is not to blame for what it makes of a broken weight.
-        if prober and slab.item in prober.sample and values[place].is_sound:
-            prober.add(slab.item, packed(slab.weight, loaded))
         scales = multipliers(slab.weight, loaded) if slab.weight.format is Format.NVFP4 else (None, None)
         yield SlabReading(slab.item, values[place], scales, sums.get(place))
 

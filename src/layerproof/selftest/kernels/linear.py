@@ -111,7 +111,7 @@ SPECIMENS = [
     Specimen("drops inputs past the last whole tile", _dropping_inputs(lambda k: k // 64 * 64)),
     Specimen("leaves outputs past the last whole tile", Textbook(out=_whole_tiles)),
     Specimen("overflows fp16 before the global scale", Textbook(product=_through_fp16)),
-    Specimen("gives zeros for 33 rows", Textbook(out=lambda out, _: out * (len(out) != 33))),
+    Specimen("gives zeros for 33 rows", Textbook(out=_wrong_at(range(33, 34)))),
     Specimen("leaves rows past 256", Textbook(out=_first_rows)),
     Specimen("wrong at usual batch sizes", Textbook(out=_wrong_at(range(34, 129)))),
     Specimen("wrong in a long prefill", Textbook(out=_wrong_at(range(2049, 2**31)))),
