@@ -114,6 +114,12 @@ def test_a_refusal_gives_its_reason(content, reason):
         parse(content)
 
 
+@pytest.mark.parametrize("name", ["JSON", "overflow"])
+def test_a_gap_is_left_to_the_rule_for_offsets_whatever_the_tensor_is_called(name):
+    [tensor] = parse(safetensors_bytes({name: ENTRY | {"data_offsets": [1, 2]}}, b"ab")).tensors
+    assert tensor.name == name
+
+
 def test_too_many_tensors_are_refused_before_parsing(monkeypatch):
     monkeypatch.setattr(header_module, "MAX_TENSORS", 2)
     with pytest.raises(BadHeaderError, match="more tensors than the limit"):

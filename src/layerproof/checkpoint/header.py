@@ -74,7 +74,8 @@ def _ask_the_library(text: bytes) -> None:
     try:
         deserialize(len(text).to_bytes(LENGTH_BYTES, "little") + text)
     except SafetensorError as error:
-        if "JSON" in str(error) or "overflow" in str(error):
+        said = str(error).partition("`")[0]  # up to any tensor's name
+        if "JSON" in said or "overflow" in said:
             raise BadHeaderError(f"has a header that safetensors refuses ({error})") from None
 
 

@@ -1,8 +1,10 @@
 """A weight is a tensor with the siblings that decode it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from enum import StrEnum
+from operator import attrgetter
+from typing import Any
 
 from layerproof.checkpoint.tensors import WIDE_FLOATS, StoredTensor
 from layerproof.nvfp4.format import BLOCK
@@ -36,6 +38,10 @@ class Weight:
     lora_a: StoredTensor | None = None  # SVDQuant: [r, K]; the codes hold what is left of the weight after B @ A
     lora_b: StoredTensor | None = None  # [N, r]
     transposed: bool = False  # packed along the second last dimension, as Llama-4's and GPT-OSS's experts are
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A device waits while thousands are sent to it, and pickle is several times faster with plain tuples."""
+        return _unpickled, tuple([tuple(value) if type(value) is StoredTensor else value for value in _values(self)])
 
     @property
     def tensors(self) -> list[StoredTensor]:
@@ -140,6 +146,14 @@ class Weight:
             input_scale=pick(self.input_scale),
             pre_quant_scale=self.pre_quant_scale if shared_by_all else pick(self.pre_quant_scale),
         )
+
+
+_values = attrgetter(*(field.name for field in fields(Weight)))
+
+
+def _unpickled(*values: Any) -> Weight:
+    restored: list[Any] = [StoredTensor._make(value) if type(value) is tuple else value for value in values]
+    return Weight(*restored)
 
 
 def _tile_side(length: int, tiles: int) -> int | None:

@@ -79,6 +79,13 @@ def test_changed_bytes_are_measured_again_though_size_and_time_are_the_same(run,
     assert (again.findings, again.projections) == (fresh.findings, fresh.projections)
 
 
+def test_the_same_bytes_are_measured_again_if_the_config_turns_them(run, edited):
+    def reused(family):
+        return run(edited("llama-bf16", lambda _: None, model_type=family)).metrics["modules_reused"]
+
+    assert [reused("opt"), reused("bloom"), reused("gpt2")] == [0, 4, 2]  # which stores its two layers transposed
+
+
 def test_a_layer_without_a_result_is_no_pass():
     settings = Settings(device="cpu")
     plan = plan_layers(open_folder(CHECKPOINTS / "llama-ct"), None, settings)

@@ -1,5 +1,7 @@
 """Measuring one layer: from the cache if these very bytes have been measured, else in a device's worker."""
 
+from dataclasses import replace
+
 import torch
 
 from layerproof.backends.digest import surroundings
@@ -72,6 +74,7 @@ def _measure(job: LayerJob, settings: Settings, worker: Worker, kernel: KernelId
     """If the pass breaks with the kernel and not without it, the kernel is at fault and the layer is still judged."""
     size = sum(tensor.length for tensor in (*job.tensors, *job.source_tensors))
     timeout = settings.kernels.timeout_seconds + size / SLOWEST_STORAGE
+    job = replace(job, tensors=[], source_tensors=[])  # they were for the digests, and take long to send
 
     def run(ref: str | None) -> LayerResult:
         try:

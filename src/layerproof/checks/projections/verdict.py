@@ -148,15 +148,15 @@ def _rows(measured: Measured, faults: Iterable[Fault]) -> Iterator[ProjectionRow
         weight, role = item.weight, item.role
         if weight.format is Format.PLAIN and (item.is_vector or not item.is_learnt_weight):
             continue
-        in_decoder = role.stack == "layers"
+        in_decoder, (rows, columns) = role.stack == "layers", weight.shape
         yield ProjectionRow(
             name=weight.name,
             layer=role.layer if in_decoder else None,
             projection=role.part if in_decoder or not role.stack else f"{role.stack}.{role.part}",
             expert=role.expert,
             format=weight.format,
-            rows=weight.shape[0],
-            columns=weight.shape[1],
+            rows=rows,
+            columns=columns,
             global_scale=global_scale,
             input_scale=input_scale,
             weight_amax=values.amax,
