@@ -15,7 +15,7 @@ from layerproof.checkpoint.spans import OpenFiles, joined, pieces
 from layerproof.checkpoint.tensors import DTYPES, WIDE_FLOATS, StoredTensor
 
 PIECE_BYTES = 6 * 2**20  # what a thread reads at a time into the host's own memory
-THREADS = min(12, 2 * (os.cpu_count() or 1))  # one copies 2 to 7 GB/s out of the page cache, by the host
+THREADS = min(14, 2 * (os.cpu_count() or 1))  # one copies 2 to 7 GB/s out of the page cache, by the host
 SMALL_BYTES = 2**18  # a read up to this size takes less time than handing it to a thread
 ALIGNMENT = 256  # as a fresh allocation's: cuBLAS picks its kernel, and so its rounding, by the address
 

@@ -1,6 +1,6 @@
 """From files to a GPU, through pinned buffers that are few and small enough to stay in the CPU's cache.
 
-Once they outgrow it, every byte crosses the host's memory three times and not once. But pieces this small are 40,000 a
+Once they outgrow it, every byte crosses the host's memory three times and not once. But pieces this small are 30,000 a
 second, and in Python each would take the GIL from the thread that launches kernels. So the loop is in uplink.c.
 """
 
@@ -19,7 +19,8 @@ from layerproof.checkpoint.spans import OpenFiles, Span, cut_short, reading
 from layerproof.device.native import built
 from layerproof.errors import CannotRunError
 
-PIECE_BYTES = 2**20
+# Two for each thread. At 0.5 MiB the driver's calls are the limit, and at 4 MiB the cache; each costs a third.
+PIECE_BYTES = 3 * 2**19
 
 
 class Driver(ctypes.Structure):
