@@ -1,3 +1,7 @@
+import functools
+import sys
+import weakref
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -26,7 +30,7 @@ def tensors(tmp_path):
 def either_way(request, monkeypatch):
     if request.param == "by threads":
         monkeypatch.setattr(reader, "SMALL_BYTES", 0)
-        monkeypatch.setattr(reader, "PIECE_BYTES", 4096)
+        monkeypatch.setattr(reader, "HOST_PIECE_BYTES", 4096)
         monkeypatch.setattr(uplink, "PIECE_BYTES", 4096)
 
 
@@ -49,6 +53,16 @@ def test_a_file_that_shrinks_is_an_error_not_stale_memory(tmp_path, tensors, dev
 
     with pytest.raises(TransientError, match="shorter"):
         reader.Reader(torch.device(device, 0)).read([stored["wide"]])
+
+
+def test_a_buffer_is_free_as_soon_as_the_caller_lets_go(tmp_path, tensors, device, either_way, request):
+    stored, source = open_folder(tmp_path).tensors.values(), reader.Reader(torch.device(device, 0))
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-6)
+
+    for _ in range(300):
+        buffer = weakref.ref(source.read(stored).buffer.untyped_storage())
+        assert buffer() is None
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ def test_the_compiler_may_be_named_with_flags(source, monkeypatch):
         ({"CC": "", "PATH": ""}, "needs a C compiler. Install gcc"),
         ({"CC": "no-such-cc"}, "no-such-cc cannot build answer.c: .*No such file"),
         ({"CC": "cc"}, "cc cannot build answer.c: .*ANSWER"),
+        ({"CC": "cc '"}, "cannot build answer.c: No closing quotation"),
         ({"CC": "true"}, "Cannot load .*answer.so.*TMPDIR"),
     ],
 )

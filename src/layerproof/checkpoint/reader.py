@@ -14,7 +14,7 @@ from layerproof.checkpoint.scalars import read_scalars
 from layerproof.checkpoint.spans import OpenFiles, joined, pieces
 from layerproof.checkpoint.tensors import DTYPES, WIDE_FLOATS, StoredTensor
 
-PIECE_BYTES = 6 * 2**20  # what a thread reads at a time into the host's own memory
+HOST_PIECE_BYTES = 6 * 2**20  # what a thread reads at a time if the device is the CPU
 THREADS = min(14, 2 * (os.cpu_count() or 1))  # one copies 2 to 7 GB/s out of the page cache, by the host
 SMALL_BYTES = 2**18  # a read up to this size takes less time than handing it to a thread
 ALIGNMENT = 256  # as a fresh allocation's: cuBLAS picks its kernel, and so its rounding, by the address
@@ -53,11 +53,12 @@ class Loaded:
 @dataclass(frozen=True)
 class Pending:
     loaded: Loaded
-    work: Future[None] | None = None
+    work: list[Future[None]]
 
     def result(self) -> Loaded:
-        if self.work is not None:
-            self.work.result()
+        wait(self.work)
+        for part in self.work:
+            part.result()
         return self.loaded
 
 
@@ -87,35 +88,22 @@ class Reader:
         if size <= SMALL_BYTES:
             host = torch.empty(size, dtype=torch.uint8, device="cpu")
             files.fill(host.numpy().data, joined(places.items()))
-            return Pending(Loaded(host.to(self.device), places, read_scalars(files.read, scalars)))
+            return Pending(Loaded(host.to(self.device), places, read_scalars(files.read, scalars)), [])
         loaded = Loaded(torch.empty(size, dtype=torch.uint8, device=self.device), places, {})
-        if self._uplink:
-            fill, piece = self._uplink.plan(loaded.buffer, joined(places.items()), files), uplink.PIECE_BYTES
-        else:
-            fill, piece = _plan_on_host(loaded, files), PIECE_BYTES
-        work = [self._threads.submit(fill) for _ in range(min(THREADS, -(-size // piece)))]
-        return Pending(loaded, self._threads.submit(self._finish, loaded, work, scalars, files))
-
-    def _finish(self, loaded: Loaded, work: list[Future[None]], scalars: list[StoredTensor], files: OpenFiles) -> None:
-        """Holds on to the buffer until nothing writes to it any more, even if the caller has given up."""
-        try:
-            loaded.scalars.update(read_scalars(files.read, scalars))
-        finally:
-            wait(work)
-            if self._uplink:
-                self._uplink.drain()
-        for part in work:
-            part.result()
+        fill = self._uplink.plan(joined(places.items()), files) if self._uplink else _plan_on_host(places, files)
+        # Each thread holds the buffer while it writes, in case the caller gives up, and lets go before it is done, so
+        # that the caller can free it at once.
+        held, values = [loaded.buffer] * min(THREADS, -(-size // uplink.PIECE_BYTES)), loaded.scalars
+        work = [self._threads.submit(lambda: fill(held.pop())) for _ in range(len(held))]
+        return Pending(loaded, [*work, self._threads.submit(lambda: values.update(read_scalars(files.read, scalars)))])
 
 
-def _plan_on_host(loaded: Loaded, files: OpenFiles) -> Callable[[], None]:
-    """What each thread is to call."""
-    memory, reads = loaded.buffer.numpy().data, pieces(loaded.places.items(), PIECE_BYTES)
-    queue = enumerate(reads)
+def _plan_on_host(places: dict[StoredTensor, int], files: OpenFiles) -> Callable[[torch.Tensor], None]:
+    queue = enumerate(pieces(places.items(), HOST_PIECE_BYTES))  # shared by the threads
 
-    def fill() -> None:
+    def fill(target: torch.Tensor) -> None:
         for number, spans in queue:
-            files.fill(memory[number * PIECE_BYTES :], spans)
+            files.fill(target.numpy().data[number * HOST_PIECE_BYTES :], spans)
 
     return fill
 

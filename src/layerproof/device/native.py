@@ -20,13 +20,13 @@ def built(source: Path) -> ctypes.CDLL:
         raise CannotRunError("Loading weights to a GPU needs a C compiler. Install gcc, or name one in CC.")
     with tempfile.TemporaryDirectory(prefix="layerproof-") as folder:
         library = Path(folder, f"{source.stem}.so")
-        command = [*shlex.split(compiler), "-O2", "-shared", "-fPIC", str(source), "-o", str(library)]
         try:
+            command = [*shlex.split(compiler), "-O2", "-shared", "-fPIC", "-pthread", str(source), "-o", str(library)]
             subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-        except (OSError, subprocess.CalledProcessError) as error:
+        except (OSError, ValueError, subprocess.CalledProcessError) as error:
             said = " ".join((getattr(error, "stderr", "") or str(error)).split())
             raise CannotRunError(f"{compiler} cannot build {source.name}: {said[:300]}") from error
         try:
-            return ctypes.CDLL(str(library), use_errno=True)
+            return ctypes.CDLL(str(library))
         except OSError as error:
             raise CannotRunError(f"Cannot load {error}. Point TMPDIR at a folder that allows execution.") from error

@@ -82,6 +82,19 @@ def test_a_kernel_may_write_every_output_to_one_buffer():
     assert figures([probed])[:, -1].max() < 0.8
 
 
+def test_a_kernel_that_rewrites_its_weight_is_judged_against_the_original():
+    def prepare(codes, *scales):
+        if len(prepared) == 2:
+            raise NotImplementedError
+        prepared.append(codes.bitwise_and_(0x77))
+        return Textbook().prepare(codes, *scales)
+
+    prepared, weights = [], [gaussian(24, 64).rows(start, start + 8) for start in (0, 8, 16)]
+    probed = probe(kernel_of(SimpleNamespace(SCHEME="W4A16", prepare=prepare)), weights, 0)
+    assert probed.declined == {2}
+    assert figures([probed])[:2, -1].min() > 1
+
+
 def test_the_figures_of_a_doubled_output():
     right, doubled = (measure(kernel_of(Textbook(out=lambda y, _, c=c: y * c)), gaussian(64, 256)) for c in (1, 2))
     assert [doubled[name] for name in NAMES[:4]] == pytest.approx([1, 2, 1, 1], abs=0.01)

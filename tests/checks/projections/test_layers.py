@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -162,7 +163,7 @@ def test_the_worst_slab_speaks_for_a_weight_however_many_probes_wait(tmp_path, m
     assert (len(probed), [name for name, found in probed.items() if found.allowance_used > 1]) == (7, [DOWN])
 
 
-@pytest.mark.parametrize("group", [1, 3 * 64 * 128, 2**26])
+@pytest.mark.parametrize("group", [1, 3, 8])
 def test_among_weights_of_one_shape_a_wrong_one_and_a_declined_one_stay_apart(edited, tmp_path, monkeypatch, group):
     wrong, declined = "model.layers.1.mlp.experts.2.down_proj", "model.layers.1.mlp.experts.1.down_proj"
 
@@ -172,7 +173,8 @@ def test_among_weights_of_one_shape_a_wrong_one_and_a_declined_one_stay_apart(ed
 
     source = KERNEL.format("(x.float() @ weight.T * (2 if global_scale == 0.25 else takes(global_scale))).to(x.dtype)")
     source += "\ndef takes(scale):\n    if scale == 0.5:\n        raise NotImplementedError\n    return 1\n"
-    monkeypatch.setattr(probing, "GROUP_ELEMENTS", group)
+    monkeypatch.setattr(probing, "GROUP_ELEMENTS", group * 64 * 128)
+    monkeypatch.setattr(probing, "probe", spy := Mock(wraps=probing.probe))
     job, everything = job_for(edited("qwen3-moe-modelopt", change)), ProjectionSettings(kernel_experts="all")
 
     readings = sweep(torch.device("cpu"), job, everything, write_file(tmp_path, source, "choosy")).readings
@@ -180,6 +182,7 @@ def test_among_weights_of_one_shape_a_wrong_one_and_a_declined_one_stay_apart(ed
     probed = {item.weight.name: each.kernel for item, each in zip(job.items, readings, strict=True) if each.kernel}
     assert (len(probed), declined in probed) == (15, False)
     assert [name for name, found in probed.items() if found.allowance_used > 1] == [wrong]
+    assert max(len(call.args[1]) for call in spy.mock_calls if call.args[1][0].shape in {(64, 128), (128, 64)}) == group
 
 
 def test_a_kernel_that_cannot_load_leaves_the_stage_unfinished(run):

@@ -8,7 +8,7 @@ import torch
 
 from layerproof.backends.linear import LinearKernel
 from layerproof.checks.kernels.allowance import misshapen
-from layerproof.checks.kernels.case import call
+from layerproof.checks.kernels.case import Interruption, call
 from layerproof.checks.kernels.linear_reference import Expectation, expect, make_inputs
 from layerproof.nvfp4.codec import Packed
 from layerproof.nvfp4.format import FULL_RANGE
@@ -26,26 +26,33 @@ TINY = 1e-150
 class Probe(NamedTuple):
     outputs: torch.Tensor  # [B, ROWS, N]; NaN where the kernel's had the wrong shape
     expected: Expectation
+    declined: set[int]  # the weights that the kernel says it does not implement; their figures mean nothing
 
 
 def probe(kernel: LinearKernel, weights: Sequence[Packed], seed: int) -> Probe:
-    """Weights of one shape. Raises as `call` does. A weight with NaN or negative block scales has no right output."""
+    """Weights of one shape. Raises what the kernel does. One with NaN or negative block scales has no right output."""
     weights = [Packed(one.codes, one.scales, _usable(one.global_scale), _usable(one.input_scale)) for one in weights]
     inputs = make_inputs(ROWS, weights[0].shape[1], seed, weights[0].codes.device)
     given, expected = expect(weights, inputs, kernel.scheme, torch.float32)
-    outputs = torch.full_like(expected.products, math.nan)
-    for weight, x, kept in zip(weights, given.unbind(), outputs.unbind(), strict=True):
-        output = call(call(kernel.prepare, weight), x)
+    probed = Probe(torch.full_like(expected.products, math.nan), expected, set())
+    for index, (weight, x, kept) in enumerate(zip(weights, given.unbind(), probed.outputs.unbind(), strict=True)):
+        try:
+            output = call(call(kernel.prepare, weight), x)
+        except Interruption as interruption:
+            if not interruption.result.skipped:
+                raise interruption.__cause__ or interruption from None
+            probed.declined.add(index)
+            continue
         if not misshapen(output, kept.shape, x.device):
             kept.copy_(output)  # a kernel may write its next output to the same memory
-    return Probe(outputs, expected)
+    return probed
 
 
 def figures(probes: Sequence[Probe]) -> torch.Tensor:
     """For each weight, all of one shape: relative error, gain, worst row's error, cosine, MSE, the output's amax and
     the share of the allowance used. They are worked out for all at once, since torch calls are what a probe costs.
     """
-    outputs, expectations = zip(*probes, strict=True)
+    outputs, expectations, _ = zip(*probes, strict=True)
     expected = Expectation.joined(expectations)
     output, exact = torch.cat(outputs).double(), expected.exact  # [B, ROWS, N]
     by_row = torch.linalg.vector_norm(torch.stack([output - exact, output, exact]), dim=-1)  # [3, B, ROWS]

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 import torch
 
 from layerproof.backends.linear import LinearKernel
-from layerproof.checks.kernels.case import Interruption
 from layerproof.checks.kernels.probe import Probe, figures, probe
 from layerproof.checks.projections.plan import LayerJob
 from layerproof.checks.projections.readings import KernelReading
@@ -26,8 +25,8 @@ Matrix = tuple[int, Packed]  # an item's index, and its weight or one slab of th
 class Prober:
     def __init__(self, kernel: LinearKernel, job: LayerJob, settings: ProjectionSettings) -> None:
         self._kernel, self._job, self._settings = kernel, job, settings
-        self._waiting: dict[Shape, list[tuple[tuple[int, ...], Probe]]] = defaultdict(list)
-        self._items: list[int] = []
+        self._waiting: dict[Shape, list[tuple[list[int | None], Probe]]] = defaultdict(list)
+        self._items: list[int | None] = []  # for each row of the figures; None if the kernel declined it
         self._figures: list[torch.Tensor] = []
 
     @functools.cached_property
@@ -52,22 +51,14 @@ class Prober:
         for shape in list(self._waiting):
             self._work_out(shape)
         rows = torch.cat(self._figures).tolist() if self._figures else []
-        found = zip(self._items, map(KernelReading._make, rows), strict=True)
+        found = ((item, KernelReading(*row)) for item, row in zip(self._items, rows, strict=True) if item is not None)
         return dict(sorted(found, key=lambda pair: nan_as_worst(pair[1].allowance_used)))
 
     def _probe(self, group: list[Matrix]) -> None:
-        items, weights = zip(*group, strict=True)
-        try:
-            probed = probe(self._kernel, weights, self._settings.seed)
-        except Interruption as interruption:
-            if not interruption.result.skipped:
-                raise interruption.__cause__ or interruption from None
-            for matrix in group if len(group) > 1 else ():  # it may take the others
-                self._probe([matrix])
-            return
-        shape = weights[0].shape
+        weights = [weight for _, weight in group]
+        probed, shape = probe(self._kernel, weights, self._settings.seed), weights[0].shape
         waiting = self._waiting[shape]
-        waiting.append((items, probed))
+        waiting.append(([None if at in probed.declined else item for at, (item, _) in enumerate(group)], probed))
         if sum(len(items) for items, _ in waiting) * shape[0] >= WAITING_ROWS:
             self._work_out(shape)
 
