@@ -10,7 +10,9 @@
 #include <stdint.h>
 #include <unistd.h>
 
-#define AHEAD (64 << 20) /* a disk is asked for this much beyond a piece, since the pieces alone leave it idle */
+/* The pieces alone would leave a disk idle, so it is asked for more: in steps, as the system cuts a request short. */
+#define AHEAD (128 << 20)
+#define STEP (2 << 20)
 
 /* The CUDA driver's functions, so that neither its headers nor its library are needed to build this. */
 struct driver {
@@ -88,12 +90,11 @@ static struct span within(struct span span, int64_t start, int64_t stop) {
     return (struct span){span.descriptor, span.offset + from - span.place, to - from, from - start};
 }
 
-/* A piece at a time, since the system heeds only so much of one request. */
-static void announce(struct load *load, int64_t until, int64_t piece_size) {
+static void announce(struct load *load, int64_t until) {
     while (load->announced < min(until, load->size)) {
-        const int64_t stop = load->announced += piece_size;
+        const int64_t stop = load->announced += STEP;
         for (int64_t i = 0; i < load->count; i++) {
-            const struct span part = within(load->spans[i], stop - piece_size, stop);
+            const struct span part = within(load->spans[i], stop - STEP, stop);
             if (part.length > 0)
                 posix_fadvise(part.descriptor, part.offset, part.length, POSIX_FADV_WILLNEED);
         }
@@ -155,7 +156,7 @@ struct failure carry(struct ring *ring, struct load *load, char *target) {
     struct slot *slot;
     for (int64_t start; (slot = claim(ring, load, &start, &failure));) {
         const int64_t stop = min(start + ring->piece_size, load->size), place = start - start % ring->slot_size;
-        announce(load, stop + AHEAD, ring->piece_size);
+        announce(load, stop + AHEAD);
         read_piece(load, start, stop, slot->memory + (start - place), &failure);
         if ((slot->unread -= stop - start) == 0)
             send(ring, load, slot, target + place, min(ring->slot_size, load->size - place), &failure);

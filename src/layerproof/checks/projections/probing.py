@@ -15,7 +15,7 @@ from layerproof.nvfp4.codec import Packed
 from layerproof.report.ranking import nan_as_worst
 from layerproof.settings.projections import ProjectionSettings
 
-GROUP_ELEMENTS = 2**26  # of weights that are probed together: their reference then takes 440 MB
+GROUP_ELEMENTS = 3 * 2**25  # of weights that are probed together: their reference then takes 660 MB
 WAITING_ROWS = 2**17  # of weights of one shape: their figures then take about 150 MB to work out
 
 Shape = tuple[int, int]
