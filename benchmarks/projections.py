@@ -10,6 +10,7 @@ import argparse
 import mmap
 import os
 import shutil
+import statistics
 import tempfile
 import threading
 import time
@@ -135,6 +136,7 @@ def main() -> None:
         print(f"{size / 1e9:.1f} GB on {torch.cuda.get_device_name() if DEVICE != 'cpu' else 'the CPU'}")
 
         shard(open_folder(model), load_settings())
+        layer_files = shard_files()
         syncing = threading.Thread(target=os.sync)  # so that no timing competes with writing back
         syncing.start()
         with connected(preload="layerproof.flows.validate"):
@@ -142,8 +144,7 @@ def main() -> None:
             plain_loop(warm_up.glob("*.safetensors"))
             plain = plain_loop(files)
             print(f"{'plain loop, warm':<30} {size / plain / 1e9:6.2f} GB/s")
-            largest = max(shard_files(), key=lambda path: path.stat().st_size)
-            ceiling = max(read_rate(largest, WARM_PIECE) for _ in range(2))
+            ceiling = statistics.harmonic_mean(read_rate(path, WARM_PIECE) for path in layer_files)
             print(f"{'page cache, reading alone':<30} {ceiling / 1e9:6.2f} GB/s")
             rounds = sorted((timed_flow(model, warm_up) for _ in range(ROUNDS)), key=lambda timed: timed[0].seconds)
             for name, place in (("best", 0), ("median", ROUNDS // 2), ("worst", -1)):
@@ -154,8 +155,8 @@ def main() -> None:
             cold = timed_flow(model, warm_up, cold=True)
             rates = []
             for how, flags in (("buffered", 0), ("direct", os.O_DIRECT)):
-                evict([largest])
-                rates.append(read_rate(largest, COLD_PIECE, flags))
+                evict(layer_files)
+                rates.append(read_rate(layer_files[0], COLD_PIECE, flags))
                 print(f"{f'disk, {how}':<30} {rates[-1] / 1e9:6.2f} GB/s")
             tell("flow, cold, against the best", *cold, size / max(rates))
 

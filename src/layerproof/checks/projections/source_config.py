@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from layerproof.checkpoint.dialects import nested_text_config
 from layerproof.checkpoint.model import CONFIG, Checkpoint
 from layerproof.checks.structure.architecture import Architecture
+from layerproof.checks.structure.fusion import SAME_WITHIN
 from layerproof.report.findings import Finding, Severity
 from layerproof.report.rules.config import CONFIG_DIFFERS
 
@@ -20,7 +21,6 @@ COMPUTED_WITH = """
     rope_interleave sliding_window query_pre_attn_scalar attn_logit_softcapping final_logit_softcapping
     logit_scale logits_scaling attention_multiplier embedding_multiplier residual_multiplier
 """.split()  # noqa: SIM905
-SAME_WITHIN = 1e-6  # a figure that has been through fp32
 # Loaders rewrite these names on the way.
 SAME_ACTIVATION = {"swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu_fast": "gelu"}
 ROPE_THETAS = ("rope_theta", "compress_rope_theta", "rope_local_base_freq")
