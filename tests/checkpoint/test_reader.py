@@ -67,7 +67,7 @@ def test_a_buffer_is_free_as_soon_as_the_caller_lets_go(tmp_path, tensors, devic
 
 @pytest.fixture
 def large(tmp_path):
-    """Each is several times what all the pinned buffers hold, and no two pieces are alike."""
+    """Each is more than the pinned ring holds, and no two pieces are alike."""
     tensors = {name: torch.randint(2**62, (10_000_001,)) for name in "abc"}
     save_file(tensors, tmp_path / "model.safetensors")
     return {open_folder(tmp_path).tensors[name]: tensor for name, tensor in tensors.items()}

@@ -63,12 +63,20 @@ def test_the_inputs_fill_the_stored_input_scale():
     assert seen == [(pytest.approx(2688e-4, rel=0.01), 1e-4)]
 
 
+def test_probes_worked_out_together_get_the_figures_that_they_get_alone():
+    kernel = load_linear_kernel("auto", torch.device("cpu"))
+    weights = [gaussian(48, 64).rows(start, start + 16) for start in (0, 16, 32)]
+    weights[1] = replace(weights[1], global_scale=0.5, input_scale=1e-4)
+    probes = [probe(kernel, [weight], 0) for weight in weights]
+    torch.testing.assert_close(figures(probes), torch.cat([figures([one]) for one in probes]))
+
+
 def test_weights_probed_together_get_the_figures_that_they_get_alone(right, device):
     weights = [gaussian(64, 64).rows(start, start + 16).to(device) for start in (0, 16, 32, 48)]
     weights[1] = replace(weights[1], global_scale=0.5, input_scale=1e-4)
     together = figures([probe(right, weights[:3], 0), probe(right, weights[3:], 0)])
     alone = torch.cat([figures([probe(right, [weight], 0)]) for weight in weights])
-    torch.testing.assert_close(together, alone, rtol=1e-3, atol=0)
+    torch.testing.assert_close(together, alone, rtol=1e-3, atol=0)  # a batched product sums in another order
 
 
 def test_a_kernel_may_write_every_output_to_one_buffer():
