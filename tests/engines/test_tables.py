@@ -11,8 +11,22 @@ from tests.support.checkpoints import CHECKPOINTS
 
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=lambda gpu: gpu.name)
 def test_every_card_is_read_as_its_row(gpu):
-    targets = Settings(targets=[f"vllm:{card.upper()}" for card in (gpu.name, *gpu.also)]).targets
+    targets = Settings(targets=[f"vllm:{card.upper()}" for card in (gpu.name, *gpu.also.split())]).targets
     assert {target.gpu for target in targets} == {gpu.name}
+
+
+@pytest.mark.parametrize(
+    ("typed", "read"),
+    [
+        ("vllm:RTX 5090", "vllm:rtx-pro-6000:tp1"),
+        ("vllm:rtxpro6000:tp2", "vllm:rtx-pro-6000:tp2"),
+        ("sglang:DGX_Spark:ep", "sglang:dgx-spark:tp1:ep"),
+        ("vllm:4090:tp8:EP", "vllm:l40s:tp8:ep"),
+    ],
+)
+def test_a_target_is_read_as_people_type_it(typed, read):
+    [target] = Settings(targets=typed).targets
+    assert (str(target), Settings(targets=read).targets) == (read, [target])
 
 
 def test_a_row_is_all_that_the_structure_stage_needs_of_an_engine(monkeypatch):

@@ -60,7 +60,7 @@ class DeviceFlags(Flags):
 
 @dataclass(kw_only=True)
 class TargetFlags(Flags):
-    target: Annotated[list[str] | None, Parameter(help="ENGINE:GPU[:tpN], such as vllm:h100. Repeatable.")] = None
+    target: Annotated[list[str] | None, Parameter(help="ENGINE:GPU[:tpN][:ep], such as vllm:h100. Repeatable.")] = None
     engine_python: Annotated[str | None, Parameter(help="The Python of your vLLM, whose loader is then asked.")] = None
 
     def settings(self) -> Settings:

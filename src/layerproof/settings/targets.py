@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
 from layerproof.engines import ENGINES
-from layerproof.engines.gpus import GPUS
+from layerproof.engines.gpus import GPUS, gpu_of
 from layerproof.settings.fields import AnyCase, Section
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ else:  # so that a mistake is refused with the choices, and the Prefect UI's for
 
 
 def _row_of(card: object) -> object:
-    return next((gpu.name for gpu in GPUS.values() if card in gpu.also), card)
+    return gpu.name if isinstance(card, str) and (gpu := gpu_of(card)) else card
 
 
 class Target(Section):
@@ -25,19 +25,21 @@ class Target(Section):
     gpu: Annotated[GpuName, BeforeValidator(_row_of), AnyCase]
     tp: PositiveInt = 1
     """The tensor-parallel size."""
+    ep: bool = False
+    """Whether routed experts are dealt out whole over those ranks (expert parallelism), and not split."""
 
     @model_validator(mode="before")
     @classmethod
     def _parse(cls, value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        if match := re.fullmatch(r"(\w+):(\w+)(?::tp(\d+))?", value.strip(), re.IGNORECASE):
-            return {"engine": match[1], "gpu": match[2], "tp": match[3] or 1}
-        raise ValueError(f"'{value}' is not ENGINE:GPU[:tpN], such as vllm:h100 or sglang:b200:tp8")
+        if match := re.fullmatch(r"(\w+):([\w -]+)(?::tp(\d+))?(:ep)?", value.strip(), re.IGNORECASE):
+            return {"engine": match[1], "gpu": match[2], "tp": match[3] or 1, "ep": bool(match[4])}
+        raise ValueError(f"'{value}' is not ENGINE:GPU[:tpN][:ep], such as vllm:h100 or sglang:b200:tp8:ep")
 
     @property
     def multiplies_fp4(self) -> bool:
         return GPUS[self.gpu].multiplies_fp4
 
     def __str__(self) -> str:
-        return f"{self.engine}:{self.gpu}:tp{self.tp}"
+        return f"{self.engine}:{self.gpu}:tp{self.tp}" + ":ep" * self.ep

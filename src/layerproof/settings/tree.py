@@ -32,7 +32,7 @@ class Settings(Section):
     device: Annotated[str, AnyCase] = "auto"
     """`auto`, `cpu`, `cuda` (every free GPU) or `cuda:N`."""
     targets: Annotated[list[Target], CommaSeparated] = []
-    """Where it will be served, as ENGINE:GPU[:tpN]. With none, whatever silently breaks any target is an error."""
+    """Where it will be served, as ENGINE:GPU[:tpN][:ep]. With none, what silently breaks any target is an error."""
     max_vram_gb: Annotated[Gigabytes, Field(gt=0)] | None = None
     """The most GPU memory that streamed generation, quality and the attention ladder may use."""
     keep_going: bool = False

@@ -52,7 +52,7 @@ class WatchListEntry(Section):
     profile: str = "standard"
     """`quick`, `standard`, `nightly` or a YAML file of settings."""
     targets: Annotated[list[Target], CommaSeparated] = []
-    """Where it will be served, as ENGINE:GPU[:tpN]."""
+    """Where it will be served, as ENGINE:GPU[:tpN][:ep]."""
     settings: dict[str, Any] = {}
     """Any other settings, on top of the profile."""
 

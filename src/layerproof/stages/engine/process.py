@@ -81,7 +81,7 @@ def write_headers_only(checkpoint: Checkpoint, folder: Path) -> None:
 def dry_load(folder: Path, target: Target, settings: EngineSettings) -> DryLoad:
     """Raises CannotRunError if the script gives no answer."""
     gpu = GPUS[target.gpu]
-    request = {"folder": str(folder), "gpu": gpu.name, "capability": gpu.capability, "tp": target.tp}
+    request = {"folder": str(folder), "gpu": gpu.name, "capability": gpu.capability, "tp": target.tp, "ep": target.ep}
     with tempfile.TemporaryDirectory(prefix="layerproof-engine-") as name:
         scratch = Path(name)
         (scratch / "request").write_text(json.dumps(request))

@@ -34,6 +34,7 @@ def dry_load(request: dict[str, Any], reply: dict[str, Any]) -> None:
     arguments = EngineArgs(
         model=request["folder"],
         tensor_parallel_size=request["tp"],
+        enable_expert_parallel=request["ep"],
         trust_remote_code=False,
         skip_tokenizer_init=True,
         enforce_eager=True,
