@@ -1,4 +1,4 @@
-"""The four files of a report: writing them to a folder, and reading one back."""
+"""The files of a report: writing them to a folder, and reading one back."""
 
 import csv
 import io
@@ -13,6 +13,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from layerproof.core.errors import UsageError
+from layerproof.report.brief import to_brief
 from layerproof.report.details import ProjectionRow
 from layerproof.report.html import to_html
 from layerproof.report.junit import to_junit
@@ -30,6 +31,7 @@ _RENDERERS: dict[str, Callable[[Report], str]] = {
     REPORT_JSON: lambda report: report.model_dump_json(indent=2) + "\n",
     "junit.xml": to_junit,
     "report.html": to_html,
+    "report.md": to_brief,
     "projections.csv": lambda report: to_csv(report.all_projections or report.projections),
 }
 FILE_NAMES = tuple(_RENDERERS)
@@ -39,6 +41,7 @@ _SIGNATURES = {
     REPORT_JSON: rb'"schema_version": *\d+,\s*"verdict"',
     "junit.xml": rb'<testsuites name="layerproof"',
     "report.html": rb"<b>layerproof</b>",
+    "report.md": rb"\A### .*\n\n.* Checked by layerproof\b",
     "projections.csv": rb"^name,.*,sqnr_db,",
 }
 SIGNATURE_BYTES = 2**16

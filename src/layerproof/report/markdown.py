@@ -39,8 +39,8 @@ _MARKS: dict[Tone, str] = {"good": "✅\xa0", "bad": "❌\xa0", "caution": "⚠�
 # An underscore inside a word starts no emphasis, and is left alone so that names can be searched for.
 _SYNTAX = re.compile(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])")
 _LIST_MARK = re.compile(r"^(\d*)([-+.)])(?=\s|-|$)")
-# Some renderers link these however they are escaped. None does so inside code.
-_ADDRESS = re.compile(r"://|www\.|@[\w-]*\.|mailto:|xmpp:", re.IGNORECASE)
+# Some renderers link these however they are escaped. None does so inside code. A mention also notifies someone.
+_ADDRESS = re.compile(r"://|www\.|@[\w-]*\.|mailto:|xmpp:|(?<!\w)@\w", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

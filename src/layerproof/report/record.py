@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Literal
 
-from pydantic import Field, SerializeAsAny
+from pydantic import Field, JsonValue, SerializeAsAny
 
 from layerproof.core.findings import Finding, NotChecked, Severity
 from layerproof.core.identity import KernelIdentity, ModelIdentity
@@ -114,10 +114,13 @@ class Report(Record):
     def stage(self, name: Stage) -> StageSummary | None:
         return next((stage for stage in self.stages if stage.name == name), None)
 
+    def metrics(self, stage: Stage) -> dict[str, JsonValue]:
+        summary = self.stage(stage)
+        return summary.metrics if summary else {}
+
     def metric(self, stage: Stage, key: str) -> float | None:
         """None unless the stage measured it and it is a number."""
-        summary = self.stage(stage)
-        value = summary.metrics.get(key) if summary else None
+        value = self.metrics(stage).get(key)
         if isinstance(value, int | float) or (isinstance(value, str) and value in NON_FINITE):
             return float(value)
         return None

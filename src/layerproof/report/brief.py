@@ -1,0 +1,94 @@
+"""report.md: a page for a pull request or a model card. It is read by others, so it names no place on this machine."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+
+from layerproof.core.identity import ModelIdentity
+from layerproof.report.document import Badge, Block, Bullets, Folded, Heading, Inline, Line, Name, Table
+from layerproof.report.figures import export_figures
+from layerproof.report.headline import finding_counts, model_name, subject
+from layerproof.report.markdown import to_markdown
+from layerproof.report.record import Report
+from layerproof.report.summaries import not_checked_by_reason, status_word, summarise_stage, tensors_to_list
+from layerproof.report.wording import counted, flattened, format_value, moment, shortened
+from layerproof.store.home import home
+
+FINDINGS_SHOWN = 10
+LONGEST_TEXT = 600  # a message can quote a checkpoint's text, of any length
+
+_PLACE = re.compile(r"/|\w+://")  # how a path or a URL begins
+_PLACES = re.compile(r"(?:\b\w{1,16}://|(?<![\w.*/<\])-])/(?=[^\s/]+/))[^\s'\"`,;)]+")
+
+Redact = Callable[[str], str]
+
+
+def to_brief(report: Report) -> str:
+    redact = _redactor(report)
+    name = _public_name(report.model) or subject(report)
+    blocks: list[Block] = [Heading(Badge(report.verdict.upper()), Name(name)), _provenance(report)]
+    if findings := list(_findings(report, redact)):
+        blocks.append(Bullets(findings))
+    if figures := export_figures(report):
+        blocks.append(Table(["figure", "value"], [[label, text] for label, text in figures.items()]))
+    if regraded := [f"{key[6:]} as {grade}" for key, grade in flattened(report.settings) if key.startswith("rules.")]:
+        blocks.append(Line(f"The settings regraded {', '.join(regraded)}."))
+    rows: list[list[Inline]] = [
+        [stage.name, Badge(status_word(stage)), redact(summarise_stage(report, stage.name))]
+        for stage in report.stages
+        if stage.status != "skipped"
+    ]
+    if rows:
+        blocks.append(Table(["stage", "status", "result"], rows).without_empty_columns())
+    if entries := not_checked_by_reason(report):
+        lines = [Line(redact(entry.what), "\N{EM DASH}", redact(entry.why)) for entry in entries]
+        blocks.append(Folded("Not checked", [Bullets(lines)]))
+    return to_markdown(blocks)
+
+
+def _provenance(report: Report) -> Line:
+    environment, targets = report.environment, report.settings.get("targets")
+    return Line(
+        f"{finding_counts(report)}. Checked by layerproof",
+        environment.versions.get("layerproof", ""),
+        *(("against", Name(_public_name(report.source))) if report.source else ()),
+        f"for {format_value(targets)}" if targets else "",
+        environment.device and f"on {environment.device}",
+        f"at {moment(report.finished_at)}.",
+    )
+
+
+def _findings(report: Report, redact: Redact) -> Iterator[Line]:
+    for finding in report.findings[:FINDINGS_SHOWN]:
+        tensors = [Name(redact(name)) for name in tensors_to_list(finding)]
+        where = ("Worst:" if finding.count > 1 else "In:", *tensors) if tensors else ()
+        yield Line(Badge(finding.severity), Name(finding.rule), redact(f"{finding.message} {finding.hint}"), *where)
+    if more := len(report.findings[FINDINGS_SHOWN:]):
+        yield Line(f"report.html has {counted(more, 'more finding')}.")
+    for stage in report.unfinished:
+        yield Line(Badge("unfinished"), Name(stage.name), redact(stage.reason or ""))
+
+
+def _public_name(model: ModelIdentity) -> str:
+    """A hub repo by its name, and a folder or a bucket's prefix by its last part."""
+    return model_name(model.model_copy(update={"id": _last_part(model.id)}) if _PLACE.match(model.id) else model)
+
+
+def _redactor(report: Report) -> Redact:
+    """Cuts each path and URL down to its last part. Those that the run was given are known even if they hold spaces."""
+    ids = [model.id for model in (report.model, report.source) if model]
+    given = (*ids, str(home()), *(value for _, value in flattened(report.settings) if isinstance(value, str)))
+    places = sorted({place for place in given if _PLACE.match(place) and place != "/"}, key=len, reverse=True)
+
+    def redact(text: str) -> str:
+        for place in places:
+            text = text.replace(place, _last_part(place))
+        return shortened(_PLACES.sub(lambda match: _last_part(match[0]), text), LONGEST_TEXT)
+
+    return redact
+
+
+def _last_part(place: str) -> str:
+    """Never a host, a bucket or a query."""
+    path = re.sub(r"^\w+://[^/]*([^?]*).*", r"\1", place)
+    return PurePath(path).name or "…"
