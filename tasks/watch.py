@@ -101,7 +101,8 @@ def _start(entry: WatchedEntry, found: Sequence[PollResult | Ready]) -> list[Pol
         try:
             settings = entry.run_settings(ready.candidate.wildcard)
             # The attempts come minutes apart, and a source may be hours behind. So the last is kept for it.
-            if ready.earlier_attempts == MAX_ATTEMPTS - 1 and settings.source and (why := why_absent(settings.source)):
+            is_last = ready.earlier_attempts == MAX_ATTEMPTS - 1
+            if is_last and settings.source and (why := why_absent(settings.source, ready.snapshot)):
                 results.append(PollResult("waiting", ready.candidate.key, f"its last attempt needs the source: {why}"))
                 continue
             launch = start_validation(ready.snapshot, settings, by="watcher")

@@ -73,7 +73,7 @@ class TargetFlags(Flags):
 @dataclass(kw_only=True)
 class InspectFlags(TargetFlags):
     revision: Annotated[str | None, Parameter(help="The branch, tag or commit of a hub model.")] = None
-    source: Annotated[str | None, Parameter(help="The model that it was quantised from.")] = None
+    source: Annotated[str | None, Parameter(help="The model that it was quantised from, or auto: its card's.")] = None
 
 
 @dataclass(kw_only=True)

@@ -90,6 +90,8 @@ class Run:
             seconds=time.monotonic() - self._started,
         )
         report.not_checked += [*not_checked, *unconfirmed]
+        if (request := results.context.request) and request.base_model:
+            report.not_checked = _naming_base_model(report.not_checked, request.base_model)
         return report
 
     def _unless_changed(self, results: Results) -> tuple[Results, list[NotChecked]]:
@@ -120,6 +122,15 @@ class Run:
         if (request := context.request) is not None:
             return request.model.identity, request.source.identity if request.source else None
         return ModelIdentity(id=locate(self.model, self.settings.revision).id if self.model else ""), None
+
+
+def _naming_base_model(not_checked: list[NotChecked], repo: str) -> list[NotChecked]:
+    """Wherever a source is asked for, says which one the model card names."""
+    ask = "give --source"
+    if not any(ask in entry.why for entry in not_checked):
+        not_checked = [*not_checked, NotChecked(what="the differences from the source", why=ask)]
+    named = f"{ask} auto for {repo}, the model card's base_model"
+    return [entry.model_copy(update={"why": entry.why.replace(ask, named)}) for entry in not_checked]
 
 
 @contextmanager

@@ -22,9 +22,10 @@ from layerproof.service.attempts import (
     this_version,
 )
 from layerproof.service.remote import retry_while_busy
-from layerproof.service.watcher.snapshot import Snapshot, take_snapshot
+from layerproof.service.watcher.snapshot import Snapshot, source_snapshot
 from layerproof.settings import Settings
-from layerproof.sources import absolute, canonical_id, check_url, locate
+from layerproof.sources import absolute, canonical_id, check_url
+from layerproof.sources.model_card import AUTO
 from layerproof.sources.protocol import json_digest
 
 VALIDATE, WATCH = "validate-checkpoint", "watch-checkpoints"
@@ -56,8 +57,8 @@ def start_validation(snapshot: Snapshot, settings: Settings, *, by: Requester) -
     source_fingerprint = None
     if (source := settings.source) is not None:
         try:
-            source_fingerprint = take_snapshot(locate(source)).fingerprint
-            settings = settings.model_copy(update={"source": absolute(source)})
+            source_fingerprint = source_snapshot(source, snapshot).fingerprint
+            settings = settings.model_copy(update={"source": source if source == AUTO else absolute(source)})
         except TransientError:
             raise
         except (LayerproofError, OSError):  # the run checks what it can without it, and says what is wrong

@@ -24,7 +24,7 @@ from layerproof.settings.targets import Target
 
 class Settings(Section):
     source: Annotated[str | None, PathAsText] = None
-    """The model that the checkpoint was quantised from."""
+    """The model that the checkpoint was quantised from. `auto` is the `base_model` of its model card."""
     revision: str | None = None
     """The branch, tag or commit of a hub model."""
     stages: Annotated[list[Annotated[Stage, AnyCase]], Field(min_length=1), CommaSeparated] = list(Stage)

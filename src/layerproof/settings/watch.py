@@ -13,6 +13,7 @@ from layerproof.settings.loading import PROFILE_NAMES, PROFILES, load_settings, 
 from layerproof.settings.targets import Target
 from layerproof.settings.tree import Settings
 from layerproof.sources import check_url, s3
+from layerproof.sources.model_card import AUTO
 
 WATCH_LIST_VARIABLE = "LAYERPROOF_WATCH_LIST"
 
@@ -74,7 +75,8 @@ class WatchListEntry(Section):
     def anchored(self, base: Path) -> Self:
         """With its paths made absolute, because runs start in a temporary folder."""
         profile = self.profile if self.profile.lower() in PROFILE_NAMES else _anchored(self.profile, base)
-        source, settings = self.source and _anchored(self.source, base), dict(self.settings)
+        source = _anchored(self.source, base) if self.source and self.source != AUTO else self.source
+        settings = dict(self.settings)
         if isinstance(out := settings.get("out"), str):
             settings["out"] = str(base / Path(out).expanduser())
         if isinstance(quality := settings.get("quality"), dict) and isinstance(text := quality.get("text"), str):

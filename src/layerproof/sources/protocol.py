@@ -18,6 +18,7 @@ from layerproof.core.findings import NotChecked
 from layerproof.core.identity import ModelIdentity
 from layerproof.io.files import Files, read_json
 
+MODEL_CARD = "README.md"
 SPELLINGS = "Give org/name, org/name@revision, a hub URL, s3://bucket/prefix, a folder, or a file in that folder."
 SECRET_IN_QUERY = re.compile(r"\?.*(x-amz-|signature|secret|access_?key|token|password)[\w-]*=", re.IGNORECASE)
 
@@ -49,6 +50,7 @@ class Origin(BaseModel, frozen=True):
     folder: Path | None = None  # where it is, if it is read in place
     files: dict[str, RemoteFile] = {}  # what to download, if it is not
     code: list[str] | None = None  # its Python files, downloaded or not; None in a record that did not list them
+    card: RemoteFile | None = Field(default=None, exclude=True)  # its model card, which is not downloaded
     not_checked: list[NotChecked] = Field(default=[], exclude=True)
 
     @property
@@ -146,7 +148,7 @@ class RemoteFiles:
         wanted.update(template_files(self.sizes))
         files = {name: file for name, file in self.origin.files.items() if name in wanted}
         code = [name for name in files if name.endswith(".py")]
-        return self.origin.model_copy(update={"files": files, "code": code})
+        return self.origin.model_copy(update={"files": files, "code": code, "card": self.origin.files.get(MODEL_CARD)})
 
     def indexed(self) -> set[str]:
         """The files that the index names."""

@@ -16,6 +16,7 @@ class Request:
     model: Origin
     source: Origin | None
     missing_source: str | None = None  # why there is none, though the settings name one
+    base_model: str | None = None  # what `--source auto` would be, in a run that was given no source
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,6 +9,7 @@ from layerproof.checkpoint.selection import WEIGHTS, companions, weight_files
 from layerproof.core.errors import LayerproofError
 from layerproof.io.files import Files
 from layerproof.sources import locate, source_of
+from layerproof.sources.model_card import AUTO, base_model
 from layerproof.sources.protocol import Listing, Location, json_digest
 
 
@@ -39,10 +40,15 @@ def take_snapshot(location: Location) -> Snapshot:
     return Snapshot(listing, json_digest({name: listing.version(name) for name in _checkpoint_files(listing.files)}))
 
 
-def why_absent(model: str) -> str | None:
-    """None if all of this MODEL argument has arrived."""
+def source_snapshot(source: str, model: Snapshot) -> Snapshot:
+    """Of the `--source` of a model."""
+    return take_snapshot(base_model(model.listing.id, model.listing.files) if source == AUTO else locate(source))
+
+
+def why_absent(source: str, model: Snapshot) -> str | None:
+    """None if all of a model's `--source` has arrived."""
     try:
-        snapshot = take_snapshot(locate(model))
+        snapshot = source_snapshot(source, model)
         return snapshot.why_incomplete() if snapshot.has_weights else "it holds no safetensors weights"
     except (LayerproofError, OSError) as error:
         return str(error)

@@ -19,10 +19,10 @@ def parse(model: str) -> Location | None:
         return _from_url(model)
     if model.partition("/")[0].lower() in HUB_HOSTS:
         return _from_url(f"https://{model}")
-    return _repo(model)
+    return parse_repo(model)
 
 
-def _repo(text: str) -> Location | None:
+def parse_repo(text: str) -> Location | None:
     match = _REPO.fullmatch(text)
     if match is None or "--" in match[1] or ".." in match[1]:
         return None
@@ -47,7 +47,7 @@ def _from_url(text: str) -> Location:
     if parts[:1] in (["datasets"], ["spaces"], ["collections"]):
         raise UsageError(f"The URL leads to the hub's {parts[0]}, not to a model. {SPELLINGS}")
     end = 4 if "/".join(parts[1:3]).endswith("@refs/pr") else 2
-    repo, inside = _repo("/".join(parts[:end])), parts[end:]
+    repo, inside = parse_repo("/".join(parts[:end])), parts[end:]
     if repo is None:
         raise UsageError(f"The URL names no org/name. {SPELLINGS}")
     if url.scheme == "hf" and inside:  # it goes straight on to a path within the repo

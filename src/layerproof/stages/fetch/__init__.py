@@ -1,6 +1,7 @@
 """The `fetch` stage: downloads one pinned revision and verifies its hashes. A folder is read in place."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from layerproof.checkpoint.description import Checkpoint
@@ -11,6 +12,7 @@ from layerproof.core.records import Metrics
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.sources import check_url, locate, pin, remote_of
+from layerproof.sources.model_card import AUTO, base_model, card_of
 from layerproof.sources.protocol import Origin, RemoteFiles
 from layerproof.stages.context import Context, Request
 from layerproof.store.downloads import Download, download, last_download, open_download
@@ -29,22 +31,24 @@ class FetchMetrics(Metrics, frozen=True):
 
 def resolve(model: str, settings: Settings, can_do_without: CanDoWithout = lambda _: False) -> Request:
     """Pins both models to their commits. Whatever is wrong with either argument is raised here, before long work."""
-    location = locate(model, settings.revision)
-    source = missing = None
-    if settings.source is not None:
-        try:
-            source = _pin_source(settings.source, settings)
-        except LayerproofError as error:
-            if not can_do_without(error):
-                raise
-            check_url(settings.source)  # the report holds the settings, and must hold no credentials
-            missing = str(error)
-    return Request(pin(location, last_download, code=settings.trust_remote_code), source, missing)
-
-
-def _pin_source(name: str, settings: Settings) -> Origin:
+    origin = pin(locate(model, settings.revision), last_download, code=settings.trust_remote_code)
+    if settings.source is None:
+        with suppress(LayerproofError):  # the card is no part of what is checked
+            return Request(origin, None, base_model=base_model(origin.id, card_of(origin)).id)
+        return Request(origin, None)
     try:
-        source = pin(locate(name), last_download, code=settings.trust_remote_code)
+        return Request(origin, _pin_source(settings.source, origin, settings))
+    except LayerproofError as error:
+        if not can_do_without(error):
+            raise
+        check_url(settings.source)  # the report holds the settings, and must hold no credentials
+        return Request(origin, None, str(error))
+
+
+def _pin_source(name: str, model: Origin, settings: Settings) -> Origin:
+    try:
+        location = base_model(model.id, card_of(model)) if name == AUTO else locate(name)
+        source = pin(location, last_download, code=settings.trust_remote_code)
     except UsageError as error:
         raise UsageError(f"--source: {error}") from None
     if source.folder is not None:
