@@ -8,7 +8,15 @@ from layerproof.core.findings import Finding, NotChecked
 from layerproof.core.identity import KernelIdentity, ModelIdentity
 from layerproof.core.stages import Stage
 from layerproof.report.assembly import assemble
-from layerproof.report.details import GeneratedText, KernelCase, LayerDrift, ProjectionRow
+from layerproof.report.details import (
+    Advice,
+    GeneratedText,
+    KernelCase,
+    LayerDrift,
+    ProjectionRow,
+    RankedGroup,
+    RestoredQuality,
+)
 from layerproof.report.record import Environment, Outcome, StageResult, StageSummary
 
 MODEL = ModelIdentity(id="org/model", revision="3f2a91c" + "0" * 33, fingerprint="a" * 64)
@@ -100,12 +108,20 @@ def report_saying(text):
         KernelCase(stage="mla", kernel=text, case=text, passed=passed, metrics={text: text}, repeat=text)
         for passed in (True, False)
     ]
+    figures = dict.fromkeys(RestoredQuality.model_fields, 1) | {"served": "weights only"}
+    ranking = [RankedGroup(modules=[text, text], added_bytes=1, estimated_kl=0.1)]
+    advice = Advice(modules=[text], measured=figures, modelopt=[text], llmcompressor=[text], ranking=ranking)
     return report_of(
         stage("structure", unfinished=text, not_checked=[NotChecked(what=text, why=text)], metrics={text: [text]}),
         stage("projections", findings=[found, found.model_copy(update={"severity": "warning"})], projections=rows),
         stage("mla", kernel_cases=cases, kernels={"mla": KernelIdentity(name=text, origin=text, version=text)}),
         stage("generation", texts=[GeneratedText(prompt=text, streamed=text, reference=text)]),
-        stage("quality", drift=[LayerDrift(layer=0, own_error=0.1, drift=0.1)], metrics={"worst": [{text: text}]}),
+        stage(
+            "quality",
+            drift=[LayerDrift(layer=0, own_error=0.1, drift=0.1)],
+            metrics={"worst": [{text: text}]},
+            advice=advice,
+        ),
         model=model,
         source=model,
         settings={"generation": {"prompts": [text]}},

@@ -56,6 +56,7 @@ def assemble(
         kernel_cases=[case for outcome in outcomes for case in outcome.kernel_cases],
         texts=[text for outcome in outcomes for text in outcome.texts],
         drift=[layer for outcome in outcomes for layer in outcome.drift],
+        advice=next((outcome.advice for outcome in outcomes if outcome.advice), None),
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 
 from layerproof.core.identity import ModelIdentity
+from layerproof.report.advice import TITLE, advice_blocks
 from layerproof.report.document import Badge, Block, Bullets, Folded, Heading, Inline, Line, Name, Table
 from layerproof.report.figures import export_figures
 from layerproof.report.headline import finding_counts, model_name, subject
@@ -40,6 +41,9 @@ def to_brief(report: Report) -> str:
     ]
     if rows:
         blocks.append(Table(["stage", "status", "result"], rows).without_empty_columns())
+    if (advice := report.advice) is not None:
+        said = advice_blocks(advice.model_copy(update={"reason": redact(advice.reason or "")}))
+        blocks.append(Folded(TITLE, list(said)))
     if entries := not_checked_by_reason(report):
         lines = [Line(redact(entry.what), "\N{EM DASH}", redact(entry.why)) for entry in entries]
         blocks.append(Folded("Not checked", [Bullets(lines)]))

@@ -67,3 +67,44 @@ class LayerDrift(Record):
     """Given the source's input."""
     drift: Number
     """Given its own model's input, so with all earlier errors."""
+
+
+class RankedGroup(Record):
+    """Projections that an engine lets one leave unquantised only together."""
+
+    modules: list[Text]
+    """As the checkpoint names them. A layer's routed experts are one module: `model.layers.3.mlp.experts`."""
+    added_bytes: int
+    """If they were in BF16."""
+    estimated_kl: Number
+    """Their share of the mean KL divergence, in nats."""
+
+
+class RestoredQuality(Record):
+    """A pass over the same text with some modules restored from the source. `*_se` is a standard error."""
+
+    served: str
+    """The way of serving that was measured."""
+    added_bytes: int
+    mean_kl: Number
+    mean_kl_se: Number
+    won_back: Number
+    """How much lower the mean KL divergence is than the checkpoint's own."""
+    won_back_se: Number
+    top1_agreement: Number
+
+
+class Advice(Record):
+    """What to keep in BF16."""
+
+    reason: Text | None = None
+    """Why nothing is advised."""
+    modules: list[Text] = []
+    """The modules of the best few groups."""
+    measured: RestoredQuality | None = None
+    modelopt: list[Text] = []
+    """The same modules as patterns of the quantizers to disable."""
+    llmcompressor: list[Text] = []
+    """The same modules as entries of `ignore`."""
+    ranking: list[RankedGroup] = []
+    """The best hundred groups, by the KL divergence that each would win back for the bytes that it adds."""

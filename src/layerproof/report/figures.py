@@ -4,7 +4,7 @@ from rich.filesize import decimal
 
 from layerproof.core.stages import Stage
 from layerproof.report.record import Report
-from layerproof.report.wording import figure, format_value
+from layerproof.report.wording import figure, format_value, with_error
 
 # Each way of serving, and how its metrics' names begin.
 WAYS = {"weights only": "", "with activations": "w4a4_"}
@@ -24,11 +24,11 @@ def export_figures(report: Report) -> dict[str, str]:
         "SQNR, worst": "" if worst is None else f"{figure(worst, '.1f')} dB",
     }
     for way, prefix in WAYS.items():
-        figures[f"KL, {way}"] = _with_error(report, f"{prefix}mean_kl", ".3g", ".2g")
-        figures[f"top-1, {way}"] = _with_error(report, f"{prefix}top1_agreement", ".1%", ".1%")
+        figures[f"KL, {way}"] = _with_error(report, f"{prefix}mean_kl", ".3g")
+        figures[f"top-1, {way}"] = _with_error(report, f"{prefix}top1_agreement", ".1%")
     return {label: text for label, text in figures.items() if text}
 
 
-def _with_error(report: Report, key: str, style: str, error_style: str) -> str:
+def _with_error(report: Report, key: str, style: str) -> str:
     value, error = (report.metric(Stage.QUALITY, name) for name in (key, f"{key}_se"))
-    return figure(value, style) + ("" if value is None or error is None else f" ± {figure(error, error_style)}")
+    return "" if value is None else with_error(value, error, style)

@@ -9,7 +9,7 @@ from layerproof.core.findings import Finding, NotChecked, Severity
 from layerproof.core.identity import KernelIdentity, ModelIdentity
 from layerproof.core.records import NON_FINITE, Metrics, Record, Text, Tree
 from layerproof.core.stages import Stage
-from layerproof.report.details import GeneratedText, KernelCase, LayerDrift, ProjectionRow
+from layerproof.report.details import Advice, GeneratedText, KernelCase, LayerDrift, ProjectionRow
 
 Status = Literal["passed", "failed", "skipped", "error"]
 Verdict = Literal["pass", "fail", "incomplete"]
@@ -32,6 +32,7 @@ class Outcome(Record):
     kernel_cases: list[KernelCase] = []
     texts: list[GeneratedText] = []
     drift: list[LayerDrift] = []
+    advice: Advice | None = None
 
 
 class StageSummary(Record):
@@ -98,6 +99,8 @@ class Report(Record):
     kernel_cases: list[KernelCase] = []
     texts: list[GeneratedText] = []
     drift: list[LayerDrift] = []
+    advice: Advice | None = None
+    """Null unless the quality of quantised weights was measured against a source."""
 
     @property
     def exit_code(self) -> int:

@@ -6,6 +6,7 @@ from pydantic import JsonValue
 
 from layerproof.core.findings import Finding
 from layerproof.core.stages import Stage
+from layerproof.report.advice import advice_section
 from layerproof.report.charts import Scale, drift_chart, heat_map
 from layerproof.report.details import KernelCase, ProjectionRow
 from layerproof.report.document import (
@@ -264,6 +265,8 @@ def quality(report: Report) -> ReportSection | None:
     worst = worst_layers(report.drift)[:LAYERS_NAMED]
     named = ", ".join(f"layer {layer.layer} ({figure(layer.own_error, '.1%')})" for layer in worst)
     blocks: list[Block] = [Picture(drift_chart(report.drift), f"The largest own errors: {named}.")]
+    if report.advice is not None:
+        blocks += advice_section(report.advice)
     if measured := _stage_metrics(report, Stage.QUALITY):
         blocks += [Heading("Measurements"), *measured]
     return ReportSection("quality", "Quality", summarise_stage(report, Stage.QUALITY), blocks)

@@ -8,6 +8,8 @@ from pathlib import Path
 from rich.text import Text
 
 from layerproof.core.findings import Finding, NotChecked
+from layerproof.report.advice import promise, spellings
+from layerproof.report.details import Advice
 from layerproof.report.document import Badge, Tone
 from layerproof.report.headline import headline, subject
 from layerproof.report.record import Changes, Report
@@ -29,6 +31,8 @@ def report_lines(report: Report, folder: Path | None, width: int) -> list[Text]:
         list(_stages(report, width)),
         [line for unchecked in not_checked_by_reason(report) for line in _not_checked(unchecked, width)],
     ]
+    if report.advice is not None:
+        paragraphs.append(list(_advice(report.advice, width)))
     if report.changes is not None:
         title = Text(f"since the last pass, {moment(report.changes.finished_at)}:")
         paragraphs.append([title, *_changes(report.changes, width)])
@@ -75,6 +79,14 @@ def _not_checked(unchecked: NotChecked, width: int) -> list[Text]:
     what, why = f"not checked: {unchecked.what}", f"({unchecked.why.strip().removesuffix('.')})"
     together = list(_wrapped(f"{what} {why}", width))
     return together if len(together) == 1 else [*_wrapped(what, width), *_wrapped(why, width, "  ")]
+
+
+def _advice(advice: Advice, width: int) -> Iterator[Text]:
+    said = advice.reason if advice.measured is None else promise(advice, advice.measured)
+    yield from _wrapped(f"what to keep in BF16: {said}", width)
+    for where, entries in spellings(advice).items() if advice.measured else ():
+        yield from _wrapped(where, width, "  ")
+        yield from _wrapped(entries, width, "    ", 5)
 
 
 def _changes(changes: Changes, width: int) -> Iterator[Text]:

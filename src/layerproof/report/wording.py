@@ -58,6 +58,12 @@ def figure(value: float | None, style: str = "") -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
+def with_error(value: float, error: float | None, style: str = ".3g") -> str:
+    """`0.213 ± 0.012`, or `81.2% ± 1.3%`."""
+    shown = figure(value, style)
+    return shown if error is None else f"{shown} ± {figure(error, style.replace('+', '').replace('3g', '2g'))}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 9.95:
         return f"{seconds:.1f} s"

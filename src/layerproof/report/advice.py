@@ -1,0 +1,64 @@
+"""What to keep in BF16, in words and as lists to paste into a quantiser's recipe."""
+
+import json
+from collections.abc import Iterator
+
+from rich.filesize import decimal
+
+from layerproof.core.units import GB
+from layerproof.report.details import Advice, RestoredQuality
+from layerproof.report.document import Block, Figure, Folded, Heading, Inline, Line, Name, Table, Verbatim
+from layerproof.report.wording import counted, figure, with_error
+
+TITLE = "What to keep in BF16"
+
+
+def promise(advice: Advice, measured: RestoredQuality) -> str:
+    before = figure(measured.mean_kl + measured.won_back, ".3g")
+    return (
+        f"With {counted(len(advice.modules), 'module')} restored from the source, which adds "
+        f"{decimal(measured.added_bytes)}, the mean KL divergence ({measured.served}) fell from {before} to "
+        f"{with_error(measured.mean_kl, measured.mean_kl_se)}: by {with_error(measured.won_back, measured.won_back_se)}"
+        f" on the same tokens. Top-1 agreement was {figure(measured.top1_agreement, '.1%')}."
+    )
+
+
+def spellings(advice: Advice) -> dict[str, str]:
+    """Each producer's list under the words that say where it goes. A JSON list is also one in Python and in YAML."""
+    return {
+        "For ModelOpt, add each to quant_cfg as a quantizer_name with enable: false:": json.dumps(advice.modelopt),
+        "For llmcompressor, add to ignore:": json.dumps(advice.llmcompressor),
+    }
+
+
+def advice_blocks(advice: Advice) -> Iterator[Block]:
+    if advice.measured is None:
+        yield Line(f"No advice: {advice.reason}.")
+        return
+    yield Line(promise(advice, advice.measured))
+    for where, entries in spellings(advice).items():
+        yield from (Line(where), Verbatim(entries))
+
+
+def advice_section(advice: Advice) -> Iterator[Block]:
+    yield Heading(TITLE)
+    yield from advice_blocks(advice)
+    if advice.ranking:
+        yield Folded("The ranking, which is an estimate", [_ranking_table(advice)])
+
+
+def _ranking_table(advice: Advice) -> Table:
+    rows: list[list[Inline]] = []
+    for group in advice.ranking:
+        first, *others = group.modules
+        rate = group.estimated_kl * GB / max(group.added_bytes, 1)
+        rows.append(
+            [
+                Name(", ".join([first, *(name.rpartition(".")[2] for name in others)])),
+                "yes" * (first in advice.modules),
+                Figure(figure(rate, ".3g"), rate),
+                Figure(figure(group.estimated_kl, ".2g"), group.estimated_kl),
+                Figure(decimal(group.added_bytes), group.added_bytes),
+            ]
+        )
+    return Table(["group", "kept", "KL per GB", "estimated KL", "adds"], rows).without_empty_columns()
