@@ -81,7 +81,7 @@ def test_only_the_routed_experts_are_read(name, reads):
     } - experts
 
 
-def test_no_decoded_weight_outlives_its_product():
+def test_without_a_window_no_decoded_weight_outlives_its_product():
     made, most_alive = [], 0
 
     def weight_hook(tensor, binding, loaded):
@@ -91,7 +91,7 @@ def test_no_decoded_weight_outlives_its_product():
         most_alive = max(most_alive, sum(ref() is not None and ref().ndim == 2 for ref in made))
         return tensor
 
-    with streamed("qwen3-moe-ct") as model:
+    with streamed("qwen3-moe-ct", window=0) as model:
         model.weight_hook = weight_hook
         model(TOKEN)
     assert most_alive == 1

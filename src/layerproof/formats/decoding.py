@@ -1,6 +1,7 @@
 """From a weight's stored tensors to its values, whatever its format."""
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -8,8 +9,9 @@ import torch
 from layerproof.formats.nvfp4.codec import Packed
 from layerproof.formats.nvfp4.format import BLOCK, TILE_ROWS
 from layerproof.formats.nvfp4.swizzle import unswizzle
-from layerproof.formats.weight import Weight
+from layerproof.formats.weight import Format, Weight
 from layerproof.io.reader import Loaded
+from layerproof.io.ring import can_use_triton
 
 
 def packed(weight: Weight, loaded: Loaded) -> Packed:
@@ -45,6 +47,21 @@ def dense(weight: Weight, loaded: Loaded, dtype: torch.dtype = torch.float32, *,
         remainder = weight.format.spec.decode(weight, loaded, torch.float32, fast)
         return remainder.addmm(loaded[weight.lora_b].float(), loaded[weight.lora_a].float()).to(dtype)
     return weight.format.spec.decode(weight, loaded, dtype, fast)
+
+
+def dense_together(weights: Sequence[Weight], loaded: Loaded, dtype: torch.dtype) -> Sequence[torch.Tensor] | None:
+    """The values of NVFP4 matrices of one shape, from one launch of the Triton kernel. None where it cannot do that."""
+    if not (can_use_triton(loaded.buffer.device) and all(map(_is_bare_nvfp4, weights))):
+        return None
+    from layerproof.formats.nvfp4 import triton_kernels  # Triton is not installed beside every CPU build of torch
+
+    matrices = [packed(weight, loaded) for weight in weights]
+    is_uniform = len({matrix.shape for matrix in matrices}) == 1
+    return triton_kernels.decode_many(matrices, dtype).unbind() if is_uniform else None
+
+
+def _is_bare_nvfp4(weight: Weight) -> bool:
+    return weight.format is Format.NVFP4 and not (weight.shuffle or weight.lora_a or weight.pre_quant_scale)
 
 
 def scale_values(scales: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,7 @@ HIGHLIGHTS: dict[Stage, dict[str, Callable[[float], str]]] = {
         "max_logit_difference": "logit difference {:.3g}".format,
         "streamed_seconds": lambda seconds: f"streamed in {duration(seconds)}",
         "peak_vram_gb": "peak VRAM {:.3g} GB".format,
+        "reused": lambda _: "reused",
     },
     Stage.QUALITY: {"mean_kl": "mean KL {:.3g}".format, "top1_agreement": "top-1 agreement {:.1%}".format},
 }

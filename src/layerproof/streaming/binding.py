@@ -1,6 +1,6 @@
 """How one of the model's tensors is made from the checkpoint's weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.core_model_loading import MergeModulelist
 
-from layerproof.formats.decoding import dense
+from layerproof.formats.decoding import dense, dense_together
 from layerproof.formats.weight import Format, Weight
 from layerproof.io.reader import Loaded
 from layerproof.io.tensors import StoredTensor
@@ -34,16 +34,23 @@ class Part:
         shape = self.weight.shape
         return (*shape[:-2], shape[-1], shape[-2]) if self.flipped else shape
 
+    def of(self, matrix: Weight) -> "Part":
+        """Its share of one expert, if it is a stack."""
+        return self if matrix is self.weight else replace(self, weight=matrix)
+
     def values(self, loaded: Loaded, dtype: torch.dtype, *, fast: bool) -> torch.Tensor:
         weight = self.weight
         if weight.is_stack and weight.format is not Format.PLAIN:
-            experts = (replace(self, weight=expert) for expert in weight.unstacked())
+            experts = map(self.of, weight.unstacked())
             return torch.stack([expert.values(loaded, dtype, fast=fast) for expert in experts])
         if weight.pre_quant_scale is None:
             values = dense(weight, loaded, dtype, fast=fast)
         else:  # AWQ scales the input's channels, which is to scale the weight's columns
             values = dense(weight, loaded, torch.float32, fast=fast) * loaded[weight.pre_quant_scale].float()
-        return (values.mT.contiguous() if self.flipped else values).to(dtype)
+        return self.oriented(values).to(dtype)
+
+    def oriented(self, values: torch.Tensor) -> torch.Tensor:
+        return values.mT.contiguous() if self.flipped else values
 
     @property
     def tensors(self) -> list[StoredTensor]:
@@ -105,7 +112,6 @@ class Binding:
     like: torch.Tensor  # on the meta device: the shape and dtype that the model wants
     parts: tuple[Part, ...]
     conversion: Conversion | Stacking | None = None
-    is_one_expert: bool = False  # then `like` is a stack of one
 
     @cached_property
     def tensors(self) -> tuple[StoredTensor, ...]:
@@ -118,23 +124,40 @@ class Binding:
         """With the reference codec."""
         return self._assemble(lambda part: part.values(loaded, self.like.dtype, fast=False))
 
+    def make_experts(self, numbers: Sequence[int], loaded: Loaded) -> Sequence[torch.Tensor]:
+        """Some of `experts`, decoded together."""
+        parts, dtype = [part for number in numbers for part in self.experts[number].parts], self.like.dtype
+        if together := dense_together([part.weight for part in parts], loaded, dtype):
+            inputs = [(part, part.oriented(values)) for part, values in zip(parts, together, strict=True)]
+        else:
+            inputs = [(part, part.values(loaded, dtype, fast=True)) for part in parts]
+        if self.conversion is None:
+            return [values for _, values in inputs]
+        if self.conversion.takes_stacks:
+            stacks = ([values for part, values in inputs if part.key == whole.key] for whole in self.parts)
+            inputs = list(zip(self.parts, map(torch.stack, stacks), strict=True))
+        return self.conversion.apply(inputs, self.like[: len(numbers)])[self.target].unbind()
+
     def made_shape(self) -> tuple[int, ...]:
         """What `make` would give, found without reading anything."""
-        return tuple(self._assemble(lambda part: torch.empty(part.shape, device="meta")).shape)
+        forms = {tuple((part.pattern, part.shape) for part in expert.parts) for expert in self.experts}
+        if len(forms) == 1 and self.conversion and not self.conversion.takes_stacks:  # one expert stands for all
+            return len(self.experts), *self.experts[0]._assemble(_blank).shape[1:]
+        return tuple(self._assemble(_blank).shape)
 
     @cached_property
     def experts(self) -> list["Binding"]:
-        """A binding for each expert, if this is a stack of them that can be made one at a time."""
+        """Each expert's share of the parts, if this is a stack of which `make_experts` can make some alone."""
         if self.like.ndim != 3 or (self.conversion and not self.conversion.is_per_expert):
             return []
         parts: dict[int | None, list[Part]] = {}
         for part in self.parts:
             for weight in self._matrices(part.weight):
-                parts.setdefault(role_of(weight.name).expert, []).append(replace(part, weight=weight))
+                parts.setdefault(role_of(weight.name).expert, []).append(part.of(weight))
         if parts.keys() != set(range(len(self.like))):
             return []
-        one = replace(self, like=self.like[:1], is_one_expert=True)
-        return [replace(one, parts=tuple(parts[expert])) for expert in range(len(self.like))]
+        one = self.like[:1]
+        return [Binding(self.target, one, tuple(parts[expert]), self.conversion) for expert in range(len(self.like))]
 
     def _matrices(self, weight: Weight) -> list[Weight]:
         """A plain stack may be known for one only by where it goes, as Granite's `input_linear` is."""
@@ -145,9 +168,8 @@ class Binding:
     def _assemble(self, values: Callable[[Part], torch.Tensor]) -> torch.Tensor:
         if self.conversion is None:
             return values(self.parts[0])
-        inputs = [(part, values(part)) for part in self.parts]
-        if not self.is_one_expert:
-            return self.conversion.apply(inputs, self.like)[self.target]
-        if self.conversion.takes_stacks:
-            inputs = [(part, tensor[None]) for part, tensor in inputs]
-        return self.conversion.apply(inputs, self.like)[self.target][0]
+        return self.conversion.apply([(part, values(part)) for part in self.parts], self.like)[self.target]
+
+
+def _blank(part: Part) -> torch.Tensor:
+    return torch.empty(part.shape, device="meta")

@@ -6,18 +6,18 @@ from itertools import accumulate
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from airllm import AirLLMBaseModel
 from torch import nn
-from torch.utils._pytree import tree_map_only
 from transformers import GenerationConfig
 
 from layerproof.formats.weight import Format
 from layerproof.io.reader import Loaded
 from layerproof.models.names import role_of
 from layerproof.streaming.binding import Binding
+from layerproof.streaming.experts import ExpertStack, RoutedExperts
+from layerproof.streaming.lazy import LazyStack, LazyTable, LazyTensor, make_on_reading
 from layerproof.streaming.plan import LoadPlan
-from layerproof.streaming.prefetch import Prefetcher, RoutedExperts, TensorGroup, WeightLoader
+from layerproof.streaming.prefetch import Prefetcher, TensorGroup, WeightLoader
 from layerproof.streaming.skeleton import HFModel, init_computed_tensors
 
 # Called with each decoded weight. The model gets what it returns.
@@ -28,62 +28,24 @@ WINDOW_BYTES = 640 * 10**6
 MAX_LAYERS_HELD = 5
 
 
-class LazyParameters(dict[str, Any]):
-    """Takes the place of a module's `_parameters` or `_buffers`.
-
-    Reading an attribute makes the tensor, whichever module's code does so; listing the parameters gives their meta
-    placeholders. So no family needs code of its own, and no forward pass can compute with a weight that is not there.
-    """
-
-    def __init__(self, placeholders: dict[str, Any]) -> None:
-        super().__init__(placeholders)
-        self.makers: dict[str, Callable[[], Any]] = {}
-
-    def __getitem__(self, name: str) -> Any:
-        return self.makers[name]() if name in self.makers else super().__getitem__(name)
-
-
-class LazyTensor:
-    """A large tensor of which the model usually takes a little. Any other use of it makes the whole."""
-
-    def __init__(
-        self,
-        like: torch.Tensor,
-        device: torch.device,
-        whole: Callable[[], torch.Tensor],
-        *,
-        expert: Callable[[int], torch.Tensor] | None = None,
-        rows: Callable[[list[int]], torch.Tensor] | None = None,
-    ) -> None:
-        self.shape, self.dtype, self.ndim, self.size, self.device = like.shape, like.dtype, like.ndim, like.size, device
-        self._whole, self._expert, self._rows = whole, expert, rows
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        is_one = isinstance(index, int) or (isinstance(index, torch.Tensor) and index.ndim == 0)
-        return self._expert(int(index)) if self._expert and is_one else self._whole()[index]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._whole(), name)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.embedding and args[1]._rows:
-            tokens, places = args[0].unique(return_inverse=True)
-            return args[1]._rows(tokens.tolist())[places]
-        args, kwargs = tree_map_only(cls, lambda tensor: tensor._whole(), (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-
 class StreamedModel(AirLLMBaseModel):
     """Layers cross to the device packed, and each matrix is decoded for the one product that needs it.
 
     The next layer loads while this one runs, and so do any more that fit in `window` bytes. With a window of 0 the
     device holds one weight at a time.
+    With `grouped`, an MoE layer runs as transformers' grouped product, which is much faster on a long text than the
+    family's own loop over the experts, and rounds otherwise.
     This takes over the plan's model, so a plan can be used only once.
     """
 
     def __init__(
-        self, plan: LoadPlan, device: torch.device, *, window: int = WINDOW_BYTES, pinned_budget: int = 0
+        self,
+        plan: LoadPlan,
+        device: torch.device,
+        *,
+        window: int = WINDOW_BYTES,
+        pinned_budget: int = 0,
+        grouped: bool = False,
     ) -> None:
         # AirLLM's constructor is left out: it would split the checkpoint again and may run the code in it.
         self.plan, self.config, self.generation_config = plan, plan.model.config, GenerationConfig()
@@ -101,6 +63,8 @@ class StreamedModel(AirLLMBaseModel):
         self.init_model()
         type(self.model).__name__ = name  # AirLLM swaps in a subclass, and transformers picks some caches by class name
         self._install_streaming_hooks()
+        if grouped and not any(map(_is_made_whole, plan.bindings.values())):
+            self.config._experts_implementation = "grouped_mm"
 
     def __enter__(self) -> Self:
         return self
@@ -139,13 +103,14 @@ class StreamedModel(AirLLMBaseModel):
         embedding = f"{self.plan.embedding}.weight"
         for name, binding in self.plan.bindings.items():
             path, _, attribute = name.rpartition(".")
-            module = self.model.get_submodule(path)
+            module, device = self.model.get_submodule(path), self.loader.device
             make: Callable[[], Any] = partial(self._make, binding, group_of.get(name))
             if binding.experts:
-                make = self._lazy_tensor(binding, make, expert=partial(self._expert, self._experts_of(path), binding))
+                expert = partial(self._expert, self._stack(module, binding))
+                make = _always(LazyStack(binding.like, device, make, expert))
             elif name == embedding and _is_plain(binding):
-                make = self._lazy_tensor(binding, make, rows=partial(self._rows, binding))
-            _lazy(module, attribute).makers[attribute] = make
+                make = _always(LazyTable(binding.like, device, make, partial(self._rows, binding)))
+            make_on_reading(module, attribute, make)
 
     def _load_streamed_layer(self, idx: int) -> list[TensorGroup]:
         """This layer and those to read ahead. After the head comes the first layer again, for the next token."""
@@ -169,32 +134,28 @@ class StreamedModel(AirLLMBaseModel):
             if binding not in self._own_groups:
                 self._own_groups[binding] = TensorGroup(binding.tensors)
             loaded = self.loader.start(self._own_groups[binding]).result()
-        return self._decode(binding, loaded)
+        return self._hand_over(binding.make(loaded), binding, loaded)
 
-    def _expert(self, experts: RoutedExperts, stack: Binding, number: int) -> torch.Tensor:
-        return self._decode(stack.experts[number], experts.load(number))
+    def _expert(self, stack: ExpertStack, number: int) -> torch.Tensor:
+        tensor, loaded = stack.take(number)
+        return self._hand_over(tensor, stack.binding.experts[number], loaded)
 
     def _rows(self, table: Binding, tokens: list[int]) -> torch.Tensor:
         self._ran.add(table)
         rows = [table.tensors[0].item(token) for token in tokens]
-        loaded = self.loader.start(TensorGroup(rows), recurs=False).result()
+        loaded = self.loader.start(TensorGroup(rows, recurs=False)).result()
         return torch.stack([loaded[row] for row in rows]).to(table.like.dtype)
 
-    def _decode(self, binding: Binding, loaded: Loaded) -> torch.Tensor:
+    def _hand_over(self, tensor: torch.Tensor, binding: Binding, loaded: Loaded) -> torch.Tensor:
         self._ran.add(binding)
-        tensor = binding.make(loaded)
         return self.weight_hook(tensor, binding, loaded) if self.weight_hook else tensor
 
-    def _lazy_tensor(self, binding: Binding, whole: Callable[[], Any], **slices: Any) -> Callable[[], LazyTensor]:
-        lazy = LazyTensor(binding.like, self.loader.device, whole, **slices)
-        return lambda: lazy
-
-    def _experts_of(self, path: str) -> RoutedExperts:
-        module = self.model.get_submodule(path)
+    def _stack(self, module: nn.Module, binding: Binding) -> ExpertStack:
         if module not in self._routed:
-            stacks = [binding for binding in self.plan.bindings_under(path) if binding.experts]
-            self._routed[module] = RoutedExperts(module, stacks, self.loader, prefetch=self._window > 0)
-        return self._routed[module]
+            self._routed[module] = RoutedExperts(module)
+        stack = ExpertStack(binding, self.loader, self._window)
+        self._routed[module].stacks.append(stack)
+        return stack
 
 
 def _is_routed(binding: Binding) -> bool:
@@ -205,9 +166,10 @@ def _is_plain(binding: Binding) -> bool:
     return binding.conversion is None and binding.parts[0].weight.format is Format.PLAIN
 
 
-def _lazy(module: nn.Module, attribute: str) -> LazyParameters:
-    kind = "_parameters" if attribute in module._parameters else "_buffers"
-    if not isinstance(vars(module)[kind], LazyParameters):
-        vars(module)[kind] = LazyParameters(vars(module)[kind])
-    tensors: LazyParameters = vars(module)[kind]
-    return tensors
+def _is_made_whole(binding: Binding) -> bool:
+    """A stack that cannot be made by the expert. torch's own grouped product does not take every shape and dtype."""
+    return binding.like.ndim == 3 and role_of(binding.target).is_routed and not binding.experts
+
+
+def _always(tensor: LazyTensor) -> Callable[[], LazyTensor]:
+    return lambda: tensor

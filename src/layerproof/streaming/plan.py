@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -109,6 +109,7 @@ class _NameMapper:
     def __init__(self, model: HFModel) -> None:
         self.model = model
         self.wanted: dict[str, torch.Tensor] = model.state_dict()
+        self._owner = cache(lambda target: model.get_submodule(target.rpartition(".")[0]))
         self._by_role = {role_of(name): name for name in self.wanted}
         transforms = get_model_conversion_mapping(model)
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
@@ -146,9 +147,6 @@ class _NameMapper:
         for name in (target.replace(first, pattern) for pattern in converter.target_patterns):
             if name in self.wanted:
                 yield replace(binding, target=name, like=self.wanted[name])
-
-    def _owner(self, target: str) -> HFModel:
-        return self.model.get_submodule(target.rpartition(".")[0])
 
     def _stack_of(self, weight: Weight) -> str | None:
         """For one expert's matrix or bias, the stack that has its place, if the model says how that is laid out."""

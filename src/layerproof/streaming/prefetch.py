@@ -1,26 +1,21 @@
 """Prefetches packed weights to the device: the next layers, and the experts that the router chose."""
 
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from torch import nn
 
 from layerproof.io.reader import Loaded, reader_for
 from layerproof.io.tensors import StoredTensor
-from layerproof.streaming.binding import Binding
-
-# Routed experts are read this far ahead: enough to keep every thread of the reader busy.
-AHEAD_BYTES = 256 * 2**20
-MAX_EXPERTS_AHEAD = 16
 
 
 class TensorGroup:
-    """Tensors that are read together: a layer without its experts, or one expert."""
+    """Tensors that are read together: a layer without its experts, or some experts."""
 
-    def __init__(self, tensors: Iterable[StoredTensor]) -> None:
+    def __init__(self, tensors: Iterable[StoredTensor], *, recurs: bool = True) -> None:
+        self.recurs = recurs  # it may be read again, and so is worth pinning
         self.tensors = tuple(dict.fromkeys(tensors))
         self.bytes = sum(tensor.length for tensor in self.tensors)
 
@@ -49,12 +44,12 @@ class WeightLoader:
         self._pinned: dict[TensorGroup, Loaded] = {}
         self._stream = torch.cuda.Stream(device) if self._budget else None
 
-    def start(self, group: TensorGroup, *, recurs: bool = True) -> PendingLoad:
+    def start(self, group: TensorGroup) -> PendingLoad:
         self.bytes_moved += group.bytes
         if group in self._pinned:
             return self._copy(self._pinned[group])
         pending = reader_for(self.device).start(group.tensors)
-        if recurs and 0 < len(pending.loaded.buffer) <= self._budget:
+        if group.recurs and 0 < len(pending.loaded.buffer) <= self._budget:
             self._pin(group, pending)
         return pending
 
@@ -105,35 +100,3 @@ class Prefetcher:
         if group in self._pending:
             self._loaded[group] = self._pending.pop(group).result()
         return self._loaded.get(group) if group else None
-
-
-class RoutedExperts:
-    """Loads the experts of one MoE layer that the router chose. transformers' eager loop takes them in rising order."""
-
-    def __init__(self, module: nn.Module, stacks: Sequence[Binding], loader: WeightLoader, *, prefetch: bool) -> None:
-        by_expert = zip(*(stack.experts for stack in stacks), strict=True)
-        self._groups = [
-            TensorGroup(tensor for binding in bindings for tensor in binding.tensors) for bindings in by_expert
-        ]
-        self._ahead = min(MAX_EXPERTS_AHEAD, max(1, AHEAD_BYTES // self._groups[0].bytes)) if prefetch else 0
-        self._prefetcher = Prefetcher(loader)
-        self._chosen: list[int] = []
-        module.register_forward_pre_hook(self._record_routing, with_kwargs=True)
-        module.register_forward_hook(lambda *_: self.release())
-
-    def load(self, expert: int) -> Loaded:
-        later = [number for number in self._chosen if number > expert][: self._ahead]
-        self._prefetcher.hold([self._groups[number] for number in (expert, *later)])
-        loaded = self._prefetcher.get(self._groups[expert])
-        assert loaded is not None
-        return loaded
-
-    def release(self) -> None:
-        self._prefetcher.hold([])
-
-    def _record_routing(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The routing only steers prefetching: an expert that it misses is still read when it is asked for."""
-        inputs = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
-        choice = next((tensor for tensor in inputs if not tensor.is_floating_point()), None)
-        numbers = [] if choice is None else choice.unique().tolist()
-        self._chosen = [number for number in numbers if 0 <= number < len(self._groups)]

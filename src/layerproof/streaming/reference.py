@@ -1,7 +1,9 @@
 """The full load: transformers' own loader, over the original files as the reference codec decodes them."""
 
-import threading
-from dataclasses import dataclass, replace
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from types import EllipsisType
@@ -11,14 +13,15 @@ import psutil
 import torch
 
 from layerproof.core import progress
-from layerproof.io.reader import reader_for
-from layerproof.streaming.binding import Binding, Stacking
+from layerproof.io.reader import Loaded, reader_for
+from layerproof.streaming.binding import Binding, Part, Stacking
 from layerproof.streaming.plan import LoadPlan
 from layerproof.streaming.skeleton import HFModel, patched
 
 # The reference codec holds an index, an fp32 copy and the result at once; stacking experts holds two more copies.
 WORKING_BYTES_PER_ELEMENT = 10
 USABLE_SHARE = 0.8  # of free memory; the rest is left for activations, the KV cache and other processes
+READ_BYTES = 2**27  # small experts are read together, up to this much
 
 # A container's limit and use, under cgroups v2 and v1. psutil sees only the machine's.
 _CGROUP = Path("/sys/fs/cgroup")
@@ -65,24 +68,44 @@ def free_host_bytes() -> int:
 
 def load_reference(plan: LoadPlan, device: torch.device, placement: Placement) -> HFModel:
     home = device if placement is Placement.FULL else torch.device("cpu")
-    stored = dict(pair for binding in plan.bindings.values() for pair in _as_stored(binding))
-    kind, config, lock = type(plan.model), plan.model.config, threading.Lock()
-    with progress.track("loading the whole model", len(stored)) as advance:
-        state = {key: _LazySlice(binding, home, lock, advance) for key, binding in stored.items()}
+    reads = [read for binding in dict.fromkeys(plan.bindings.values()) for read in _reads(binding)]
+    kind, config = type(plan.model), plan.model.config
+    # transformers then asks for one tensor's parts in turn. Its threads would each hold a matrix's working memory.
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+    with progress.track("loading the whole model", len(reads)) as advance:
+
+        @functools.lru_cache(maxsize=1)
+        def load(number: int) -> Loaded:
+            advance(1)
+            return reader_for(home).read(tensor for stored in reads[number].values() for tensor in stored.tensors)
+
+        state = {
+            key: _LazySlice(stored, functools.partial(load, number))
+            for number, read in enumerate(reads)
+            for key, stored in read.items()
+        }
         model = kind.from_pretrained(
             None, config=config, state_dict=state, dtype=config.dtype, device_map=home, use_kernels=False
         )
+        load.cache_clear()
     if placement is Placement.OFFLOADED:
         layers = {type(model.get_submodule(layer)).__name__ for layer in plan.layers}
         accelerate.cpu_offload(model, device, preload_module_classes=sorted(layers))
     return patched(model)
 
 
-def _as_stored(binding: Binding) -> list[tuple[str, Binding]]:
-    """The tensors that transformers would find in an unquantised checkpoint, and convert for itself."""
+def _reads(binding: Binding) -> Iterator[dict[str, Binding]]:
+    """The tensors that transformers would find in an unquantised checkpoint and convert for itself, read by read."""
     if isinstance(binding.conversion, Stacking):
-        return [(binding.target, binding)]
-    return [(part.key, replace(binding, parts=(part,), conversion=None)) for part in binding.parts]
+        yield {binding.target: binding}
+        return
+    alike: dict[str | None, list[Part]] = {}
+    for part in binding.parts:
+        alike.setdefault(part.pattern, []).append(part)
+    for parts in alike.values():
+        count = max(READ_BYTES // max(sum(tensor.length for tensor in parts[0].tensors), 1), 1)
+        for start in range(0, len(parts), count):
+            yield {part.key: Binding(binding.target, binding.like, (part,)) for part in parts[start : start + count]}
 
 
 @dataclass(frozen=True)
@@ -90,11 +113,7 @@ class _LazySlice:
     """What transformers takes for a slice of a safetensors file, so that the model is never in memory twice."""
 
     stored: Binding
-    device: torch.device
-    lock: threading.Lock  # without it, each of the loader's threads would hold a matrix's working memory
-    advance: progress.Advance
+    load: Callable[[], Loaded]
 
     def __getitem__(self, _: EllipsisType) -> torch.Tensor:
-        with self.lock:
-            self.advance(1)
-            return self.stored.make_reference(reader_for(self.device).read(self.stored.tensors))
+        return self.stored.make_reference(self.load())

@@ -22,6 +22,11 @@ def assert_equals_the_reference(device, dtypes):
             for dtype in dtypes:
                 ours, reference = triton_kernels.decode(weight, dtype), codec.decode(weight, dtype)
                 torch.testing.assert_close(ours, reference, rtol=0, atol=0, equal_nan=True)
+        others = [codec.Packed(codes.roll(n, 1), scales.roll(n).view(torch.float8_e4m3fn), 0.3**n) for n in range(3)]
+        for dtype in dtypes:
+            ours = triton_kernels.decode_many([other.to(device) for other in others], dtype).cpu()
+            reference = torch.stack([codec.decode(other, dtype) for other in others])
+            torch.testing.assert_close(ours, reference, rtol=0, atol=0, equal_nan=True)
 
 
 def test_in_the_interpreter():

@@ -50,8 +50,8 @@ def assert_exact(outcome):
     assert all(text.streamed == text.reference for text in outcome.texts)
 
 
-def logits_of(folder):
-    with StreamedModel(make_plan(open_folder(folder), False, torch.float32), CPU) as streamed:
+def logits_of(folder, **options):
+    with StreamedModel(make_plan(open_folder(folder), False, torch.float32), CPU, **options) as streamed:
         return streamed(torch.arange(60, 90)[None]).logits
 
 
@@ -81,6 +81,7 @@ def test_other_families_stream_as_transformers_runs_them(family, tmp_path, devic
     untouched = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     rounding = 1e-5 if family == "llama4_text" else 0  # its experts are given a loop in place of one bmm
     assert (logits_of(folder) - untouched(torch.arange(60, 90)[None]).logits).abs().max() <= rounding
+    torch.testing.assert_close(logits_of(folder, grouped=True), logits_of(folder))
 
 
 @pytest.mark.parametrize("family", ["llama4_text", "granitemoe", "gpt_oss"])

@@ -1,5 +1,6 @@
 """Triton kernels: a decode that equals the reference codec bit for bit, and a matmul that decodes as it reads."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -50,6 +51,28 @@ def decode(weight: Packed, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     scales = weight.scales.view(torch.uint8).contiguous()
     grid = (triton.cdiv(scales.numel(), BLOCKS_PER_PROGRAM),)
     _decode[grid](weight.codes.contiguous(), scales, out, weight.global_scale, scales.numel(), BLOCKS_PER_PROGRAM)
+    return out
+
+
+@triton.jit
+def _decode_many(
+    addresses: tl.tensor, global_scales: tl.tensor, out: tl.tensor, blocks: tl.tensor, BLOCKS: tl.constexpr
+) -> None:
+    matrix = tl.program_id(1).to(tl.int64)
+    codes = tl.load(addresses + 2 * matrix).to(tl.pointer_type(tl.uint8))
+    scales = tl.load(addresses + 2 * matrix + 1).to(tl.pointer_type(tl.uint8))
+    _decode(codes, scales, out + matrix * blocks * 16, tl.load(global_scales + matrix), blocks, BLOCKS)
+
+
+def decode_many(weights: Sequence[Packed], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Matrices of one shape, wherever each lies, as [matrices, N, K]. One launch, and no wait for the device."""
+    device, blocks = weights[0].codes.device, weights[0].scales.numel()
+    out = torch.empty(len(weights), *weights[0].shape, dtype=dtype, device=device)
+    stored = [tensor.contiguous() for weight in weights for tensor in (weight.codes, weight.scales)]
+    addresses = torch.tensor([tensor.data_ptr() for tensor in stored], dtype=torch.int64, device="cpu")
+    global_scales = torch.tensor([weight.global_scale for weight in weights], dtype=torch.float32, device="cpu")
+    tables = (table.to(device, non_blocking=True) for table in (addresses, global_scales))
+    _decode_many[triton.cdiv(blocks, BLOCKS_PER_PROGRAM), len(weights)](*tables, out, blocks, BLOCKS_PER_PROGRAM)
     return out
 
 

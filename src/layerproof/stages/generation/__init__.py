@@ -3,15 +3,19 @@
 transformers is imported in the worker alone: that takes seconds, and with --trust-remote-code it runs foreign code.
 """
 
+from functools import partial
+
 import torch
 
 from layerproof.checkpoint.description import Checkpoint
-from layerproof.core.records import FiniteOrNull, Metrics
+from layerproof.core.records import FiniteOrNull, Metrics, Record
 from layerproof.core.stages import Stage
 from layerproof.device.inventory import devices
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
+from layerproof.stages.generation.keys import generation_key, is_lasting, refusal_key
+from layerproof.store.cache import cached
 from layerproof.streaming.watchdog import call_with_watchdog
 
 
@@ -27,20 +31,45 @@ class GenerationMetrics(Metrics, frozen=True):
     max_logit_difference: FiniteOrNull | None = None
     tokens_equal: bool | None = None
     compression_kl: FiniteOrNull | None = None
+    reused: bool = False  # then the times and the memory are those of the run that it was kept from
+
+
+class _KeptOutcome(Outcome):
+    metrics: GenerationMetrics
+
+
+class _Answer(Record):
+    refusal: str | None
 
 
 def run(context: Context) -> tuple[Outcome, Context]:
-    assert context.checkpoint is not None and context.shards is not None
-    return check_generation(context.checkpoint, context.shards, context.settings), context
+    checkpoint, shards, settings = context.checkpoint, context.shards, context.settings
+    assert checkpoint is not None and shards is not None
+    generate = partial(check_generation, checkpoint, shards, settings)
+    if (key := generation_key(checkpoint, shards, settings)) is None:
+        return generate(), context
+    outcome, reused = cached(key, _KeptOutcome, generate, keep=partial(is_lasting, checkpoint))
+    if reused:
+        outcome = Outcome(**dict(outcome) | {"metrics": outcome.metrics.model_copy(update={"reused": True})})
+    return outcome, context
 
 
 def refusal(checkpoint: Checkpoint, settings: Settings) -> str | None:
-    """Why the checkpoint cannot stream, from its headers and configs alone."""
+    """Why the checkpoint cannot stream, from its headers and configs alone.
+
+    The worker that will stream it is asked, so that only one process imports transformers. A refusal is not kept.
+    """
     if settings.generation.compression and not devices(settings.device)[0].is_cuda:
         return "--compression needs a GPU, as AirLLM compresses there"
     stage = Stage.GENERATION if Stage.GENERATION in settings.stages else Stage.QUALITY  # the first that will stream
-    seconds = getattr(settings, stage).timeout_seconds
-    return call_with_watchdog("cpu", f"{stage}.timeout_seconds", seconds, _refusal, checkpoint, settings)
+    timeout = f"{stage}.timeout_seconds", getattr(settings, stage).timeout_seconds
+
+    def ask() -> _Answer:
+        return _Answer(refusal=call_with_watchdog(settings.device, *timeout, _refusal, checkpoint, settings))
+
+    if (key := refusal_key(checkpoint, settings)) is None:
+        return ask().refusal
+    return cached(key, _Answer, ask, keep=lambda answer: answer.refusal is None)[0].refusal
 
 
 def check_generation(checkpoint: Checkpoint, shards: Checkpoint, settings: Settings) -> Outcome:

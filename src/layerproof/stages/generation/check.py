@@ -15,6 +15,7 @@ from layerproof.report.details import GeneratedText
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.generation import GenerationMetrics, comparison
+from layerproof.stages.generation.keys import reads_shards_twice
 from layerproof.stages.generation.loading import check_tensors, checked_plan, encode_prompts
 from layerproof.streaming.forward import Generation, generate
 from layerproof.streaming.memory import CappedRun, run_within_cap, unless_out_of_memory
@@ -146,6 +147,6 @@ def _not_checked(
         yield NotChecked(what=what, why="these prompts never called for them (more prompts reach more experts)")
     if not has_tokenizer(checkpoint):
         yield NotChecked(what="the generated text", why="there is no tokenizer, so bytes were used as token ids")
-    if {tensor.file for tensor in checkpoint.tensors.values()} & {tensor.file for tensor in shards.tensors.values()}:
+    if reads_shards_twice(checkpoint, shards):
         why = "the originals were deleted, so the full load read the shards too"
         yield NotChecked(what="generation against the original files", why=why)

@@ -54,7 +54,9 @@ def evaluate_quality(
     scaled = scaled_weights(shards, plan)
 
     def stream(checkpoint: Checkpoint, window: int) -> StreamedModel:
-        return StreamedModel(make_plan(checkpoint, settings.trust_remote_code, dtype), device, window=window)
+        return StreamedModel(
+            make_plan(checkpoint, settings.trust_remote_code, dtype), device, window=window, grouped=True
+        )
 
     def run_source(window: int) -> SourcePass:
         return source_pass(cache, source_key(source, windows, device, dtype), windows, partial(stream, source, window))
