@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from layerproof.checkpoint.opening import open_folder
+from layerproof.formats.decoding import dense
 from layerproof.formats.nvfp4 import codec
 from layerproof.io.reader import Reader
 from layerproof.models.names import role_of
@@ -67,6 +68,20 @@ def test_batches_of_any_size_give_the_same_logits(folder, device):
     assert generation_of(folder, device).metrics.max_logit_difference == 0
 
 
+@pytest.mark.parametrize("name", ["qwen3-moe-ct", "deepseek-v4-modelopt"])
+def test_experts_that_are_decoded_together_lie_as_transformers_would_lay_them(name, monkeypatch):
+    """The codec stands in for the kernel, which only a GPU uses."""
+    apart = logits_of(CHECKPOINTS / name)
+
+    def together(weights, loaded, dtype):
+        return torch.stack([dense(weight, loaded, dtype) for weight in weights])
+
+    monkeypatch.setattr("layerproof.streaming.binding.dense_together", together)
+    monkeypatch.setattr(Binding, "_stacked", lambda *_: pytest.fail("the usual layout needs no copy"))
+    monkeypatch.setattr(Binding, "made_shape", lambda binding: binding.like.shape)
+    assert torch.equal(logits_of(CHECKPOINTS / name), apart)
+
+
 @pytest.mark.parametrize("name", ["deepseek-v3-ct", "deepseek-v4-modelopt"])
 def test_the_grouped_product_is_the_familys_own_loop(name):
     torch.testing.assert_close(logits_of(CHECKPOINTS / name, grouped=True), logits_of(CHECKPOINTS / name))
@@ -90,13 +105,14 @@ def test_no_more_is_decoded_at_once_than_the_window_allows(folder, fitting, larg
 
 def test_a_batch_is_one_read_and_the_routing_only_steers_it(folder, experts_read):
     binding = make_plan(open_folder(folder), False, torch.float32).bindings[STACK]
-    stack = ExpertStack(binding, WeightLoader(CPU), window_for(4))
+    stack = ExpertStack(binding, WeightLoader(CPU), window_for(4), lambda tensor, *_: tensor)
     stack.expect([1, 2, 5, 8, 13, 21, EXPERTS])  # some routers have a number that stands for no expert
     asked = [1, 2, 2, 3, 13, 21, 8]
-    taken = [stack.take(number)[0] for number in asked]
+    taken = [stack.expert(number) for number in asked]
     assert experts_read == [[1, 2, 5, 8], [13, 21], [2], [3], [8]]
     whole = binding.make_reference(Reader(CPU).read(binding.tensors))
     assert torch.equal(torch.stack(taken), whole[asked])
+    assert torch.equal(binding.experts[5].make(Reader(CPU).read(binding.experts[5].tensors)), whole[5])
 
 
 def test_the_full_load_reads_small_experts_together_and_each_once(folder, experts_read, monkeypatch):

@@ -28,9 +28,13 @@ def packed(weight: Weight, loaded: Loaded) -> Packed:
 
 def multipliers(weight: Weight, loaded: Loaded) -> tuple[float, float | None]:
     """An NVFP4 matrix's global scale and input scale, rounded to fp32 as an engine holds them."""
-    stored, divisor = (loaded.scalar(each) if each else 1.0 for each in (weight.global_scale, weight.global_divisor))
     input_scale = _fp32(weight.input_multiplier(loaded.scalar(weight.input_scale))) if weight.input_scale else None
-    return _fp32(weight.multiplier(stored, divisor)), input_scale
+    return _global_multiplier(weight, loaded), input_scale
+
+
+def _global_multiplier(weight: Weight, loaded: Loaded) -> float:
+    stored, divisor = (loaded.scalar(each) if each else 1.0 for each in (weight.global_scale, weight.global_divisor))
+    return _fp32(weight.multiplier(stored, divisor))
 
 
 def dense(weight: Weight, loaded: Loaded, dtype: torch.dtype = torch.float32, *, fast: bool = False) -> torch.Tensor:
@@ -49,19 +53,22 @@ def dense(weight: Weight, loaded: Loaded, dtype: torch.dtype = torch.float32, *,
     return weight.format.spec.decode(weight, loaded, dtype, fast)
 
 
-def dense_together(weights: Sequence[Weight], loaded: Loaded, dtype: torch.dtype) -> Sequence[torch.Tensor] | None:
-    """The values of NVFP4 matrices of one shape, from one launch of the Triton kernel. None where it cannot do that."""
-    if not (can_use_triton(loaded.buffer.device) and all(map(_is_bare_nvfp4, weights))):
+def dense_together(weights: Sequence[Weight], loaded: Loaded, dtype: torch.dtype) -> torch.Tensor | None:
+    """NVFP4 matrices of one shape as [matrices, N, K], from one launch of the Triton kernel. None for any others."""
+    shapes = {weight.data.shape if weight.data and _is_bare_nvfp4(weight) else None for weight in weights}
+    if len(shapes) > 1 or None in shapes or not can_use_triton(loaded.buffer.device):
         return None
     from layerproof.formats.nvfp4 import triton_kernels  # Triton is not installed beside every CPU build of torch
 
-    matrices = [packed(weight, loaded) for weight in weights]
-    is_uniform = len({matrix.shape for matrix in matrices}) == 1
-    return triton_kernels.decode_many(matrices, dtype).unbind() if is_uniform else None
+    places = [loaded.places[tensor] for weight in weights for tensor in (weight.data, weight.scales) if tensor]
+    global_scales = [_global_multiplier(weight, loaded) for weight in weights]
+    return triton_kernels.decode_many(loaded.buffer, places, global_scales, weights[0].shape, dtype)
 
 
 def _is_bare_nvfp4(weight: Weight) -> bool:
-    return weight.format is Format.NVFP4 and not (weight.shuffle or weight.lora_a or weight.pre_quant_scale)
+    """Its values are codes times scales, as those lie in the file."""
+    extras = weight.swizzled, weight.transposed, weight.shuffle, weight.lora_a, weight.pre_quant_scale
+    return weight.format is Format.NVFP4 and not any(extras)
 
 
 def scale_values(scales: torch.Tensor) -> torch.Tensor:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers.core_model_loading import MergeModulelist
+from transformers.core_model_loading import Concatenate, MergeModulelist
 
 from layerproof.formats.decoding import dense, dense_together
 from layerproof.formats.weight import Format, Weight
@@ -47,10 +47,7 @@ class Part:
             values = dense(weight, loaded, dtype, fast=fast)
         else:  # AWQ scales the input's channels, which is to scale the weight's columns
             values = dense(weight, loaded, torch.float32, fast=fast) * loaded[weight.pre_quant_scale].float()
-        return self.oriented(values).to(dtype)
-
-    def oriented(self, values: torch.Tensor) -> torch.Tensor:
-        return values.mT.contiguous() if self.flipped else values
+        return (values.mT.contiguous() if self.flipped else values).to(dtype)
 
     @property
     def tensors(self) -> list[StoredTensor]:
@@ -75,6 +72,13 @@ class Conversion:
     def takes_stacks(self) -> bool:
         return not isinstance(self.converter.operations[0], MergeModulelist)
 
+    @property
+    def row_order(self) -> list[str] | None:
+        """The parts' patterns from top to bottom, if it only stacks the experts and lays each one's parts so."""
+        steps = [(type(operation), getattr(operation, "dim", None)) for operation in self.converter.operations]
+        is_plain = steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+        return self.converter.source_patterns if is_plain else None
+
     def apply(self, inputs: list[tuple[Part, torch.Tensor]], like: torch.Tensor) -> dict[str, torch.Tensor]:
         self.converter.collected_tensors.clear()
         for part, tensor in inputs:
@@ -95,6 +99,7 @@ class Stacking:
 
     is_per_expert = True
     takes_stacks = False
+    row_order = None
 
     def apply(self, inputs: list[tuple[Part, torch.Tensor]], like: torch.Tensor) -> dict[str, torch.Tensor]:
         """`inputs` are in the order of their names: by expert, and gate before up."""
@@ -112,6 +117,7 @@ class Binding:
     like: torch.Tensor  # on the meta device: the shape and dtype that the model wants
     parts: tuple[Part, ...]
     conversion: Conversion | Stacking | None = None
+    is_one_expert: bool = False  # then `like` is a stack of one
 
     @cached_property
     def tensors(self) -> tuple[StoredTensor, ...]:
@@ -124,31 +130,29 @@ class Binding:
         """With the reference codec."""
         return self._assemble(lambda part: part.values(loaded, self.like.dtype, fast=False))
 
-    def make_experts(self, numbers: Sequence[int], loaded: Loaded) -> Sequence[torch.Tensor]:
-        """Some of `experts`, decoded together."""
-        parts, dtype = [part for number in numbers for part in self.experts[number].parts], self.like.dtype
-        if together := dense_together([part.weight for part in parts], loaded, dtype):
-            inputs = [(part, part.oriented(values)) for part, values in zip(parts, together, strict=True)]
-        else:
-            inputs = [(part, part.values(loaded, dtype, fast=True)) for part in parts]
-        if self.conversion is None:
-            return [values for _, values in inputs]
-        if self.conversion.takes_stacks:
-            stacks = ([values for part, values in inputs if part.key == whole.key] for whole in self.parts)
-            inputs = list(zip(self.parts, map(torch.stack, stacks), strict=True))
-        return self.conversion.apply(inputs, self.like[: len(numbers)])[self.target].unbind()
+    def make_experts(self, numbers: Sequence[int], loaded: Loaded) -> torch.Tensor:
+        """A stack of some of `experts`. NVFP4 matrices are decoded in one launch, and in place if the layout allows."""
+        parts, like = [part for number in numbers for part in self.experts[number].parts], self.like[: len(numbers)]
+        decoded = dense_together([part.weight for part in parts], loaded, like.dtype)
+        if decoded is None:
+            return self._stacked([(part, part.values(loaded, like.dtype, fast=True)) for part in parts], like)
+        order = self.conversion.row_order if self.conversion else [None]
+        if order and [(part.pattern, part.flipped) for part in parts] == [(one, False) for one in order] * len(numbers):
+            return decoded.view(like.shape)
+        pairs = zip(parts, decoded, strict=True)
+        return self._stacked([(part, values.mT if part.flipped else values) for part, values in pairs], like)
 
     def made_shape(self) -> tuple[int, ...]:
         """What `make` would give, found without reading anything."""
         forms = {tuple((part.pattern, part.shape) for part in expert.parts) for expert in self.experts}
         if len(forms) == 1 and self.conversion and not self.conversion.takes_stacks:  # one expert stands for all
-            return len(self.experts), *self.experts[0]._assemble(_blank).shape[1:]
+            return len(self.experts), *self.experts[0]._assemble(_blank).shape
         return tuple(self._assemble(_blank).shape)
 
     @cached_property
     def experts(self) -> list["Binding"]:
-        """Each expert's share of the parts, if this is a stack of which `make_experts` can make some alone."""
-        if self.like.ndim != 3 or (self.conversion and not self.conversion.is_per_expert):
+        """A binding for each expert, if this is a stack of them that can be made one at a time."""
+        if self.is_one_expert or self.like.ndim != 3 or (self.conversion and not self.conversion.is_per_expert):
             return []
         parts: dict[int | None, list[Part]] = {}
         for part in self.parts:
@@ -156,8 +160,8 @@ class Binding:
                 parts.setdefault(role_of(weight.name).expert, []).append(part.of(weight))
         if parts.keys() != set(range(len(self.like))):
             return []
-        one = self.like[:1]
-        return [Binding(self.target, one, tuple(parts[expert]), self.conversion) for expert in range(len(self.like))]
+        one = partial(Binding, self.target, self.like[:1], conversion=self.conversion, is_one_expert=True)
+        return [one(parts=tuple(parts[expert])) for expert in range(len(parts))]
 
     def _matrices(self, weight: Weight) -> list[Weight]:
         """A plain stack may be known for one only by where it goes, as Granite's `input_linear` is."""
@@ -168,7 +172,22 @@ class Binding:
     def _assemble(self, values: Callable[[Part], torch.Tensor]) -> torch.Tensor:
         if self.conversion is None:
             return values(self.parts[0])
-        return self.conversion.apply([(part, values(part)) for part in self.parts], self.like)[self.target]
+        inputs = [(part, values(part)) for part in self.parts]
+        if self.is_one_expert:
+            return self._stacked(inputs, self.like)[0]
+        return self.conversion.apply(inputs, self.like)[self.target]
+
+    def _stacked(self, inputs: list[tuple[Part, torch.Tensor]], like: torch.Tensor) -> torch.Tensor:
+        """From the parts of some experts, expert by expert."""
+        if self.conversion and not self.conversion.takes_stacks:
+            return self.conversion.apply(inputs, like)[self.target]
+        stacks = [(whole, _stack([values for part, values in inputs if part.key == whole.key])) for whole in self.parts]
+        return self.conversion.apply(stacks, like)[self.target] if self.conversion else stacks[0][1]
+
+
+def _stack(matrices: list[torch.Tensor]) -> torch.Tensor:
+    """A large expert comes alone, and is not copied."""
+    return torch.stack(matrices) if matrices[1:] else matrices[0].contiguous()[None]
 
 
 def _blank(part: Part) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Reads and decodes the experts that a layer's router chose: large ones one by one, and small ones in batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,19 +10,22 @@ from layerproof.io.reader import Loaded
 from layerproof.streaming.binding import Binding
 from layerproof.streaming.prefetch import Prefetcher, TensorGroup, WeightLoader
 
+# Called with each decoded weight. The model gets what it returns.
+WeightHook = Callable[[torch.Tensor, Binding, Loaded], torch.Tensor]
+ExpertNumbers = tuple[int, ...]  # of one batch, rising
+
 # Shares of the window, for each stack of a layer.
-BATCH_SHARE = 1 / 8  # a batch once decoded; it is held three times over while it is put together
+BATCH_SHARE = 1 / 5  # a batch once decoded; some layouts hold it three times over while it is put together
 AHEAD_SHARE = 1 / 5  # what is read ahead: enough to keep every thread of the reader busy
 MIN_BATCH = 4  # experts so large that fewer fit take longer to read than to launch
-
-ExpertNumbers = tuple[int, ...]  # of one batch, rising
+ROW_ALIGNMENT = 16  # bytes, which torch's grouped product asks of its operands
 
 
 class ExpertStack:
     """One of a layer's stacks of experts, such as `gate_up_proj`. A batch of it is one read and one decoding."""
 
-    def __init__(self, binding: Binding, loader: WeightLoader, window: int) -> None:
-        self.binding = binding
+    def __init__(self, binding: Binding, loader: WeightLoader, window: int, hand_over: WeightHook) -> None:
+        self._binding, self._hand_over = binding, hand_over
         fitting = int(window * BATCH_SHARE) * len(binding.like) // max(binding.like.nbytes, 1)
         self._batch_size = fitting if fitting >= MIN_BATCH else 1
         stored = max(self._batch_size * sum(tensor.length for tensor in binding.experts[0].tensors), 1)
@@ -33,31 +36,63 @@ class ExpertStack:
         self._decoded: dict[int, tuple[torch.Tensor, Loaded]] = {}
 
     def expect(self, chosen: Sequence[int]) -> None:
-        """Starts reading these experts, which will be taken in this order, and lets go of all others."""
+        """Starts reading these experts, which will be asked for in this order, and lets go of all others."""
         self._decoded = {}
-        numbers, size = tuple(n for n in chosen if 0 <= n < len(self.binding.experts)), self._batch_size
+        numbers, size = tuple(n for n in chosen if 0 <= n < len(self._binding.experts)), self._batch_size
         self._coming = [numbers[start : start + size] for start in range(0, len(numbers), size)]
-        if self._batch_size > 1:
+        if size > 1:  # the same batch seldom comes again
             self._groups = {}
         self._hold(self._coming[: self._ahead])
 
-    def take(self, number: int) -> tuple[torch.Tensor, Loaded]:
-        """An expert's values, and what they were decoded from. One that was not expected is read by itself."""
+    def expert(self, number: int) -> torch.Tensor:
+        """One that was not expected is read by itself."""
         if number not in self._decoded:
             self._decoded = {}
             batch = next((batch for batch in self._coming if number in batch), (number,))
-            self._coming = [later for later in self._coming if later[0] > number and later != batch]
-            self._hold([batch, *self._coming[: self._ahead]])
-            loaded = self._prefetcher.get(self._groups[batch])
-            assert loaded is not None
-            values = self.binding.make_experts(batch, loaded)
+            values, loaded = self._decode(batch)
             self._decoded = {expert: (tensor, loaded) for expert, tensor in zip(batch, values, strict=True)}
-        return self._decoded.pop(number)
+        tensor, loaded = self._decoded.pop(number)
+        return self._hand_over(tensor, self._binding.experts[number], loaded)
+
+    def product(self, rows: torch.Tensor, counts: list[int], *, transposed: bool, fused: bool) -> torch.Tensor:
+        """`rows` are sorted by expert, and each expert multiplies as many as its count. Nothing waits for the device.
+
+        `fused` allows torch's grouped product, which takes a batch in one launch.
+        """
+        chosen, like = [number for number, count in enumerate(counts) if count], self._binding.like
+        if chosen != [number for batch in self._coming for number in batch]:
+            self.expect(chosen)
+        fused &= all(size * like.itemsize % ROW_ALIGNMENT == 0 for size in like.shape[1:])
+        products, start = rows.new_zeros(len(rows), like.shape[1 if transposed else 2]), 0
+        for batch in tuple(self._coming):
+            sizes = [counts[number] for number in batch]
+            own = slice(start, start + sum(sizes))
+            products[own], start = self._batch_product(batch, rows[own], sizes, transposed, fused), own.stop
+        return products
+
+    def _batch_product(
+        self, batch: ExpertNumbers, rows: torch.Tensor, sizes: list[int], transposed: bool, fused: bool
+    ) -> torch.Tensor:
+        values, loaded = self._decode(batch)
+        decoded, experts = values.unbind(), self._binding.experts
+        weights = [self._hand_over(each, experts[number], loaded) for number, each in zip(batch, decoded, strict=True)]
+        if fused and len(batch) > 1 and all(weight is each for weight, each in zip(weights, decoded, strict=True)):
+            ends = torch.tensor(sizes, device="cpu").cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
+            return torch._grouped_mm(rows, values.mT if transposed else values, offs=ends)
+        pairs = zip(rows.split_with_sizes(sizes), weights, strict=True)
+        return torch.cat([torch.mm(own, weight.mT if transposed else weight) for own, weight in pairs])
+
+    def _decode(self, batch: ExpertNumbers) -> tuple[torch.Tensor, Loaded]:
+        self._coming = [later for later in self._coming if later[0] > batch[0]]
+        self._hold([batch, *self._coming[: self._ahead]])
+        loaded = self._prefetcher.get(self._groups[batch])
+        assert loaded is not None
+        return self._binding.make_experts(batch, loaded), loaded
 
     def _hold(self, batches: list[ExpertNumbers]) -> None:
         for batch in batches:
             if batch not in self._groups:
-                tensors = (tensor for number in batch for tensor in self.binding.experts[number].tensors)
+                tensors = (tensor for number in batch for tensor in self._binding.experts[number].tensors)
                 self._groups[batch] = TensorGroup(tensors, recurs=self._batch_size == 1)
         self._prefetcher.hold([self._groups[batch] for batch in batches])
 
@@ -77,6 +112,6 @@ class RoutedExperts:
     def _follow_routing(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
         choice = next((tensor for tensor in inputs if not tensor.is_floating_point()), None)
-        chosen = [] if choice is None else choice.unique().tolist()
+        chosen = [] if choice is None else sorted(set(choice.flatten().tolist()))
         for stack in self.stacks:
             stack.expect(chosen)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import transformers.integrations.moe  # noqa: F401  (registers the fallback below)
+import transformers.integrations.moe  # noqa: F401  (registers grouped_mm_fallback)
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-_GROUPED_PRODUCTS = (torch._grouped_mm, torch.ops.transformers.grouped_mm_fallback)
+from layerproof.streaming.experts import ExpertStack
 
 
 class LazyParameters(dict[str, Any]):
@@ -83,30 +83,30 @@ class LazyStack(LazyTensor):
         like: torch.Tensor,
         device: torch.device,
         whole: Callable[[], torch.Tensor],
-        expert: Callable[[int], torch.Tensor],
+        stack: ExpertStack,
+        *,
+        transposed: bool = False,
     ) -> None:
         super().__init__(like, device, whole)
-        self._like, self._expert = like, expert
+        self._like, self._stack, self._transposed = like, stack, transposed
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        is_one = isinstance(index, int) or (isinstance(index, torch.Tensor) and index.ndim == 0)
-        return self._expert(int(index)) if is_one else self._whole()[index]
+        if not (isinstance(index, int) or (isinstance(index, torch.Tensor) and index.ndim == 0)):
+            return self._whole()[index]
+        expert = self._stack.expert(int(index))
+        return expert.mT if self._transposed else expert
 
     def transpose(self, first: int, second: int) -> "torch.Tensor | LazyStack":
         if (first, second) != (-2, -1):
             return self._whole().transpose(first, second)
-        return LazyStack(self._like.mT, self.device, lambda: self._whole().mT, lambda n: self._expert(n).mT)
+        transposed = not self._transposed
+        return LazyStack(self._like.mT, self.device, lambda: self._whole().mT, self._stack, transposed=transposed)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in _GROUPED_PRODUCTS:
+        fused = function is torch._grouped_mm
+        if not fused and function is not torch.ops.transformers.grouped_mm_fallback:
             return super().__torch_function__(function, types, args, kwargs)
-        return args[1]._grouped_product(args[0], kwargs["offs"].tolist())
-
-    def _grouped_product(self, rows: torch.Tensor, ends: list[int]) -> torch.Tensor:
-        """`rows` are sorted by expert, and `ends` says where each one's end. Nothing here waits for the device."""
-        products = rows.new_zeros(len(rows), self.shape[-1])
-        for number, (start, end) in enumerate(pairwise([0, *ends])):
-            if end > start:
-                torch.mm(rows[start:end], self._expert(number), out=products[start:end])
-        return products
+        rows, self = args
+        counts = [end - start for start, end in pairwise([0, *kwargs["offs"].tolist()])]
+        return self._stack.product(rows, counts, transposed=self._transposed, fused=fused)

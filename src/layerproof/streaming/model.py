@@ -14,14 +14,11 @@ from layerproof.formats.weight import Format
 from layerproof.io.reader import Loaded
 from layerproof.models.names import role_of
 from layerproof.streaming.binding import Binding
-from layerproof.streaming.experts import ExpertStack, RoutedExperts
+from layerproof.streaming.experts import ExpertStack, RoutedExperts, WeightHook
 from layerproof.streaming.lazy import LazyStack, LazyTable, LazyTensor, make_on_reading
 from layerproof.streaming.plan import LoadPlan
 from layerproof.streaming.prefetch import Prefetcher, TensorGroup, WeightLoader
 from layerproof.streaming.skeleton import HFModel, init_computed_tensors
-
-# Called with each decoded weight. The model gets what it returns.
-WeightHook = Callable[[torch.Tensor, Binding, Loaded], torch.Tensor]
 
 # Small layers are read further ahead than one, up to this much in all, or the reader's threads would stand idle.
 WINDOW_BYTES = 640 * 10**6
@@ -106,8 +103,7 @@ class StreamedModel(AirLLMBaseModel):
             module, device = self.model.get_submodule(path), self.loader.device
             make: Callable[[], Any] = partial(self._make, binding, group_of.get(name))
             if binding.experts:
-                expert = partial(self._expert, self._stack(module, binding))
-                make = _always(LazyStack(binding.like, device, make, expert))
+                make = _always(LazyStack(binding.like, device, make, self._stack(module, binding)))
             elif name == embedding and _is_plain(binding):
                 make = _always(LazyTable(binding.like, device, make, partial(self._rows, binding)))
             make_on_reading(module, attribute, make)
@@ -136,10 +132,6 @@ class StreamedModel(AirLLMBaseModel):
             loaded = self.loader.start(self._own_groups[binding]).result()
         return self._hand_over(binding.make(loaded), binding, loaded)
 
-    def _expert(self, stack: ExpertStack, number: int) -> torch.Tensor:
-        tensor, loaded = stack.take(number)
-        return self._hand_over(tensor, stack.binding.experts[number], loaded)
-
     def _rows(self, table: Binding, tokens: list[int]) -> torch.Tensor:
         self._ran.add(table)
         rows = [table.tensors[0].item(token) for token in tokens]
@@ -153,7 +145,7 @@ class StreamedModel(AirLLMBaseModel):
     def _stack(self, module: nn.Module, binding: Binding) -> ExpertStack:
         if module not in self._routed:
             self._routed[module] = RoutedExperts(module)
-        stack = ExpertStack(binding, self.loader, self._window)
+        stack = ExpertStack(binding, self.loader, self._window, self._hand_over)
         self._routed[module].stacks.append(stack)
         return stack
 

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from itertools import accumulate
 
 import pytest
 import torch
@@ -23,8 +24,10 @@ def assert_equals_the_reference(device, dtypes):
                 ours, reference = triton_kernels.decode(weight, dtype), codec.decode(weight, dtype)
                 torch.testing.assert_close(ours, reference, rtol=0, atol=0, equal_nan=True)
         others = [codec.Packed(codes.roll(n, 1), scales.roll(n).view(torch.float8_e4m3fn), 0.3**n) for n in range(3)]
+        stored = [tensor.view(torch.uint8).flatten() for other in others for tensor in (other.codes, other.scales)]
+        buffer, places = torch.cat(stored).to(device), [0, *accumulate(map(len, stored[:-1]))]
         for dtype in dtypes:
-            ours = triton_kernels.decode_many([other.to(device) for other in others], dtype).cpu()
+            ours = triton_kernels.decode_many(buffer, places, [1, 0.3, 0.3**2], others[0].shape, dtype).cpu()
             reference = torch.stack([codec.decode(other, dtype) for other in others])
             torch.testing.assert_close(ours, reference, rtol=0, atol=0, equal_nan=True)
 

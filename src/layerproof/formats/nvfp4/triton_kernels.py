@@ -1,6 +1,6 @@
 """Triton kernels: a decode that equals the reference codec bit for bit, and a matmul that decodes as it reads."""
 
-from collections.abc import Sequence
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from layerproof.formats.nvfp4.codec import Packed
+from layerproof.formats.nvfp4.format import BLOCK
 
 BLOCKS_PER_PROGRAM = 256
 
@@ -56,23 +57,32 @@ def decode(weight: Packed, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 @triton.jit
 def _decode_many(
-    addresses: tl.tensor, global_scales: tl.tensor, out: tl.tensor, blocks: tl.tensor, BLOCKS: tl.constexpr
+    buffer: tl.tensor,
+    places: tl.tensor,
+    global_scales: tl.tensor,
+    out: tl.tensor,
+    blocks: tl.tensor,
+    BLOCKS: tl.constexpr,
 ) -> None:
     matrix = tl.program_id(1).to(tl.int64)
-    codes = tl.load(addresses + 2 * matrix).to(tl.pointer_type(tl.uint8))
-    scales = tl.load(addresses + 2 * matrix + 1).to(tl.pointer_type(tl.uint8))
+    codes, scales = buffer + tl.load(places + 2 * matrix), buffer + tl.load(places + 2 * matrix + 1)
     _decode(codes, scales, out + matrix * blocks * 16, tl.load(global_scales + matrix), blocks, BLOCKS)
 
 
-def decode_many(weights: Sequence[Packed], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Matrices of one shape, wherever each lies, as [matrices, N, K]. One launch, and no wait for the device."""
-    device, blocks = weights[0].codes.device, weights[0].scales.numel()
-    out = torch.empty(len(weights), *weights[0].shape, dtype=dtype, device=device)
-    stored = [tensor.contiguous() for weight in weights for tensor in (weight.codes, weight.scales)]
-    addresses = torch.tensor([tensor.data_ptr() for tensor in stored], dtype=torch.int64, device="cpu")
-    global_scales = torch.tensor([weight.global_scale for weight in weights], dtype=torch.float32, device="cpu")
-    tables = (table.to(device, non_blocking=True) for table in (addresses, global_scales))
-    _decode_many[triton.cdiv(blocks, BLOCKS_PER_PROGRAM), len(weights)](*tables, out, blocks, BLOCKS_PER_PROGRAM)
+def decode_many(
+    buffer: torch.Tensor, places: list[int], global_scales: list[float], shape: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    """Matrices of one shape as [matrices, N, K], in one launch and with no wait for the device.
+
+    `places` say where in the bytes of `buffer` the codes and then the scales of each one begin.
+    """
+    out = torch.empty(len(global_scales), *shape, dtype=dtype, device=buffer.device)
+    tables = (
+        torch.tensor(values, dtype=kind, device="cpu").to(buffer.device, non_blocking=True)
+        for values, kind in ((places, torch.int64), (global_scales, torch.float32))
+    )
+    blocks = math.prod(shape) // BLOCK
+    _decode_many[triton.cdiv(blocks, BLOCKS_PER_PROGRAM), len(out)](buffer, *tables, out, blocks, BLOCKS_PER_PROGRAM)
     return out
 
 
