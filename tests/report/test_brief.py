@@ -41,7 +41,7 @@ def test_it_gives_the_figures_and_owns_up_to_ignored_rules():
     report = load_report(FORMAT_1)
     report.settings["rules"] = {"dead-expert": "ignore"}
     page = to_brief(report)
-    assert "| KL, weights only |" in page
+    assert "| weights only | 0.00652 ± 0.00051 | 93.4% ± 0.6% |" in page
     assert "dead-expert as ignore" in page
 
 

@@ -1,4 +1,4 @@
-"""`layerproof diff`: what is new, worse or changed between two reports."""
+"""`layerproof diff`: what changed between two reports, and which of several exports is the best."""
 
 import re
 from contextlib import suppress
@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
+from rich.text import Text
 
 from layerproof.cli.output import print_lines, text_width
 from layerproof.core.errors import UsageError
 from layerproof.report.comparison import compare
 from layerproof.report.files import REPORT_JSON, load_report
 from layerproof.report.history import runs_named, runs_of
+from layerproof.report.side_by_side import has_figures, side_by_side
 from layerproof.report.terminal import diff_lines
 from layerproof.report.wording import counted
 from layerproof.sources import locate
@@ -22,10 +24,13 @@ RunName = Annotated[
 ]
 
 
-def diff(before: RunName, after: RunName, /) -> int:
-    """Say what is new, worse or changed between two reports."""
-    old, new = load_report(_find(before)), load_report(_find(after))
-    print_lines(diff_lines(old, new, compare(old, new), text_width()))
+def diff(before: RunName, after: RunName, /, *others: Annotated[str, Parameter(help="More runs to rank.")]) -> int:
+    """Rank runs by their distance from the source. Of two, also say what is new, worse or changed."""
+    old, new, *_ = reports = [load_report(_find(run)) for run in (before, after, *others)]
+    lines = [] if others else diff_lines(old, new, compare(old, new), text_width())
+    if others or any(map(has_figures, reports)):
+        lines += [Text()] * bool(lines) + side_by_side(reports, text_width())
+    print_lines(lines)
     return 0
 
 

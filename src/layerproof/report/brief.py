@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 
 from layerproof.core.identity import ModelIdentity
+from layerproof.core.stages import Stage
 from layerproof.report.advice import TITLE, advice_blocks
 from layerproof.report.document import Badge, Block, Bullets, Folded, Heading, Inline, Line, Name, Table
-from layerproof.report.figures import export_figures
+from layerproof.report.figures import kl_of, measured_on, top1_of, ways_of, weight_figures
 from layerproof.report.headline import finding_counts, model_name, subject
 from layerproof.report.markdown import to_markdown
 from layerproof.report.record import Report
 from layerproof.report.summaries import not_checked_by_reason, status_word, summarise_stage, tensors_to_list
-from layerproof.report.wording import counted, flattened, format_value, moment, shortened
+from layerproof.report.wording import counted, figure, flattened, format_value, moment, shortened
 from layerproof.store.home import home
 
 FINDINGS_SHOWN = 10
@@ -30,8 +31,7 @@ def to_brief(report: Report) -> str:
     blocks: list[Block] = [Heading(Badge(report.verdict.upper()), Name(name)), _provenance(report)]
     if findings := list(_findings(report, redact)):
         blocks.append(Bullets(findings))
-    if figures := export_figures(report):
-        blocks.append(Table(["figure", "value"], [[label, text] for label, text in figures.items()]))
+    blocks += _figures(report)
     if regraded := [f"{key[6:]} as {grade}" for key, grade in flattened(report.settings) if key.startswith("rules.")]:
         blocks.append(Line(f"The settings regraded {', '.join(regraded)}."))
     rows: list[list[Inline]] = [
@@ -71,6 +71,19 @@ def _findings(report: Report, redact: Redact) -> Iterator[Line]:
         yield Line(f"report.html has {counted(more, 'more finding')}.")
     for stage in report.unfinished:
         yield Line(Badge("unfinished"), Name(stage.name), redact(stage.reason or ""))
+
+
+def _figures(report: Report) -> Iterator[Block]:
+    if figures := {label: text for label, text in weight_figures(report).items() if text}:
+        yield Table(list(figures), [list(figures.values())])
+    if ways := ways_of(report):
+        rows: list[list[Inline]] = [[way.name, ", ".join(way.targets), kl_of(way), top1_of(way)] for way in ways]
+        yield Table(["served with", "on", "mean KL", "top-1 agreement"], rows).without_empty_columns()
+        floor = report.metric(Stage.QUALITY, "noise_floor_kl")
+        yield Line(
+            f"Against the source, on {measured_on(report)}, with one standard error.",
+            "" if floor is None else f"Another precision alone gives a KL of {figure(floor, '.2g')}.",
+        )
 
 
 def _public_name(model: ModelIdentity) -> str:

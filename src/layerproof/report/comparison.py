@@ -113,7 +113,7 @@ def _inputs(before: Report, after: Report) -> Iterator[Change]:
         yield from _differences({what: old.fingerprint[:DIGEST_SHOWN]}, {what: new.fingerprint[:DIGEST_SHOWN]})
     elif new.id and not (new.revision and new.revision == old.revision):
         yield Change(kind="not compared", what="weights", detail="not both runs read all of them")
-    if not _same_model(before.source, after.source):
+    if not same_model(before.source, after.source):
         yield from _differences({"source": _source(before)}, {"source": _source(after)})
     old_settings, new_settings = (
         {f"setting {key}": value for key, value in flattened(run.settings) if key not in _UNCOMPARED_SETTINGS}
@@ -122,7 +122,7 @@ def _inputs(before: Report, after: Report) -> Iterator[Change]:
     yield from _differences(old_settings, new_settings)
 
 
-def _same_model(old: ModelIdentity | None, new: ModelIdentity | None) -> bool:
+def same_model(old: ModelIdentity | None, new: ModelIdentity | None) -> bool:
     if old is None or new is None:
         return old is new
     if old.fingerprint and new.fingerprint:

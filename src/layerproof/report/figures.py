@@ -1,34 +1,77 @@
 """The few figures by which an export is chosen: its size, its recipe, and how far it is from its source."""
 
+import math
+from contextlib import suppress
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, TypeAdapter, ValidationError
 from rich.filesize import decimal
 
 from layerproof.core.stages import Stage
 from layerproof.report.record import Report
 from layerproof.report.wording import figure, format_value, with_error
 
-# Each way of serving, and how its metrics' names begin.
-WAYS = {"weights only": "", "with activations": "w4a4_"}
+# A report from before `ways` has these two, under these prefixes.
+_RELEASED_WAYS = {"weights only": "", "NVFP4 activations": "w4a4_"}
+
+NullAsNaN = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 
 
-def export_figures(report: Report) -> dict[str, str]:
-    """Those that the run measured, by their labels."""
+class WayFigures(BaseModel, frozen=True):
+    """What a stored report says of one way of serving."""
+
+    name: str
+    targets: list[str] = []
+    judged: bool = True
+    mean_kl: NullAsNaN
+    mean_kl_se: NullAsNaN = math.nan
+    top1_agreement: NullAsNaN = math.nan
+    top1_agreement_se: NullAsNaN = math.nan
+    run_kl: list[NullAsNaN] = []  # for each run of about 32 tokens
+    run_top1: list[NullAsNaN] = []
+
+
+_WAYS = TypeAdapter(list[WayFigures])
+
+
+def ways_of(report: Report) -> list[WayFigures]:
+    """The weights alone come first. Empty unless quality was measured against a source."""
+    metrics = report.metrics(Stage.QUALITY)
+    released = [
+        {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)} | {"name": name}
+        for name, prefix in _RELEASED_WAYS.items()
+        if f"{prefix}mean_kl" in metrics
+    ]
+    with suppress(ValidationError):
+        return _WAYS.validate_python(metrics.get("ways", released)) if report.source else []
+    return []
+
+
+def weight_figures(report: Report) -> dict[str, str]:
+    """By their labels. One that the run did not measure is empty."""
     size = report.metric(Stage.STRUCTURE, "bytes")
     formats = report.metrics(Stage.STRUCTURE).get("weights")
+    quantised = sorted(set(formats) - {"plain"}) or ["plain"] if isinstance(formats, dict) else []
     projections = report.metrics(Stage.PROJECTIONS)
     median, worst = (report.metric(Stage.PROJECTIONS, f"{which}_sqnr_db") for which in ("median", "worst"))
-    figures = {
-        "size": decimal(int(size), precision=2) if size else "",
-        "weights by format": format_value(formats) if formats else "",
+    return {
+        "size": decimal(int(size), precision=2) if size and math.isfinite(size) else "",
+        "format": "+".join(quantised),
         "recipe": format_value(projections.get("made_by") or projections.get("recipe", "")),
-        "SQNR, median": "" if median is None else f"{figure(median, '.1f')} dB",
-        "SQNR, worst": "" if worst is None else f"{figure(worst, '.1f')} dB",
+        "median SQNR": "" if median is None else f"{figure(median, '.1f')} dB",
+        "worst SQNR": "" if worst is None else f"{figure(worst, '.1f')} dB",
     }
-    for way, prefix in WAYS.items():
-        figures[f"KL, {way}"] = _with_error(report, f"{prefix}mean_kl", ".3g")
-        figures[f"top-1, {way}"] = _with_error(report, f"{prefix}top1_agreement", ".1%")
-    return {label: text for label, text in figures.items() if text}
 
 
-def _with_error(report: Report, key: str, style: str) -> str:
-    value, error = (report.metric(Stage.QUALITY, name) for name in (key, f"{key}_se"))
-    return "" if value is None else with_error(value, error, style)
+def kl_of(way: WayFigures) -> str:
+    return with_error(way.mean_kl, way.mean_kl_se)
+
+
+def top1_of(way: WayFigures) -> str:
+    return with_error(way.top1_agreement, way.top1_agreement_se, ".1%")
+
+
+def measured_on(report: Report) -> str:
+    """`1,024 tokens, in contexts of 256`"""
+    tokens, context = (report.metric(Stage.QUALITY, key) for key in ("tokens", "context"))
+    return f"{figure(tokens, ',.0f')} tokens" + (f", in contexts of {figure(context, ',.0f')}" if context else "")

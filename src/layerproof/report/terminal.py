@@ -45,24 +45,22 @@ def diff_lines(before: Report, after: Report, changes: Changes, width: int) -> l
     lines = []
     for label, report in (("before", before), ("after", after)):
         when = visible(report.run) or moment(report.finished_at)
-        lines.append(Text.assemble(f"{label:<8}", _badge(report.verdict.upper()), f"  {subject(report)}   {when}"))
+        lines.append(Text.assemble(f"{label:<8}", badge(report.verdict.upper()), f"  {subject(report)}   {when}"))
     return [*lines, Text(), *_changes(changes, width)]
 
 
 def verdict_lines(report: Report, width: int) -> Iterator[Text]:
     word = report.verdict.upper()
-    return _wrapped(
-        headline(report).removeprefix(f"{word}  "), width, _badge(word) + "  ", len(word) + 2, whole=_PHRASE
-    )
+    return wrapped(headline(report).removeprefix(f"{word}  "), width, badge(word) + "  ", len(word) + 2, whole=_PHRASE)
 
 
 def _finding(finding: Finding, width: int) -> Iterator[Text]:
-    yield Text.assemble(_badge(finding.severity), "  ", (visible(finding.rule), "bold"), f"  ({finding.blame})")
-    yield from _wrapped(finding.message, width, "  ")
+    yield Text.assemble(badge(finding.severity), "  ", (visible(finding.rule), "bold"), f"  ({finding.blame})")
+    yield from wrapped(finding.message, width, "  ")
     for position, name in enumerate(tensors_to_list(finding)):
         label = "" if position else "worst:" if finding.count > 1 else "in:"
         yield Text.assemble(f"  {label:<{7 if finding.count > 1 else 4}}", (visible(name), "cyan"))
-    yield from _wrapped(finding.hint, width, "  ")
+    yield from wrapped(finding.hint, width, "  ")
 
 
 def _stages(report: Report, width: int) -> Iterator[Text]:
@@ -70,23 +68,23 @@ def _stages(report: Report, width: int) -> Iterator[Text]:
     columns = [(stage.name, status_word(stage), duration(stage.seconds)) for stage in ran]
     widths = [max(map(len, column)) for column in zip(*columns, strict=True)]
     for stage, (name, status, time) in zip(ran, columns, strict=True):
-        lead = Text.assemble(f"{name:<{widths[0]}}  ", _badge(status), " " * (widths[1] - len(status)))
+        lead = Text.assemble(f"{name:<{widths[0]}}  ", badge(status), " " * (widths[1] - len(status)))
         lead += f"  {time:>{widths[2]}}  "
-        yield from _wrapped(summarise_stage(report, stage.name), width, lead, len(lead), whole=_PHRASE)
+        yield from wrapped(summarise_stage(report, stage.name), width, lead, len(lead), whole=_PHRASE)
 
 
 def _not_checked(unchecked: NotChecked, width: int) -> list[Text]:
     what, why = f"not checked: {unchecked.what}", f"({unchecked.why.strip().removesuffix('.')})"
-    together = list(_wrapped(f"{what} {why}", width))
-    return together if len(together) == 1 else [*_wrapped(what, width), *_wrapped(why, width, "  ")]
+    together = list(wrapped(f"{what} {why}", width))
+    return together if len(together) == 1 else [*wrapped(what, width), *wrapped(why, width, "  ")]
 
 
 def _advice(advice: Advice, width: int) -> Iterator[Text]:
     said = advice.reason if advice.measured is None else promise(advice, advice.measured)
-    yield from _wrapped(f"what to keep in BF16: {said}", width)
+    yield from wrapped(f"what to keep in BF16: {said}", width)
     for where, entries in spellings(advice).items() if advice.measured else ():
-        yield from _wrapped(where, width, "  ")
-        yield from _wrapped(entries, width, "    ", 5)
+        yield from wrapped(where, width, "  ")
+        yield from wrapped(entries, width, "    ", 5)
 
 
 def _changes(changes: Changes, width: int) -> Iterator[Text]:
@@ -94,11 +92,11 @@ def _changes(changes: Changes, width: int) -> Iterator[Text]:
         yield Text("  nothing is new, worse or changed")
     column = max((len(change.kind) for change in changes.items), default=0) + 2
     for change in changes.items:
-        lead = Text.assemble("  ", _badge(change.kind), " " * (column - len(change.kind)))
-        yield from _wrapped(f"{change.what}: {change.detail}", width, lead, len(lead))
+        lead = Text.assemble("  ", badge(change.kind), " " * (column - len(change.kind)))
+        yield from wrapped(f"{change.what}: {change.detail}", width, lead, len(lead))
 
 
-def _wrapped(
+def wrapped(
     text: str, width: int, lead: Text | str = "", indent: int = 2, *, whole: re.Pattern[str] = _COMMAND
 ) -> Iterator[Text]:
     """Breaks only at spaces, so that a name stays whole for grep and for a double click, however long it is."""
@@ -114,5 +112,5 @@ def _wrapped(
     return iter([opening, *map(Text, rest)])
 
 
-def _badge(word: str) -> Text:
+def badge(word: str) -> Text:
     return Text.assemble((word, STYLES[Badge(word).tone]))

@@ -1,0 +1,104 @@
+"""Ranks runs by their KL divergence from one source on one text, and says which differences are real."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from layerproof.core.stages import Stage
+from layerproof.report.comparison import same_model
+from layerproof.report.figures import WayFigures, ways_of
+from layerproof.report.ranking import nan_as_worst
+from layerproof.report.record import Report
+from layerproof.report.wording import flattened
+
+AS_SERVED = "each as it is served"
+REAL_ERRORS = 2  # chance alone gives a larger difference about one time in twenty
+FEWEST_RUNS = 8  # of tokens; with fewer, the error is itself too unsure for that
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One run's figure less another's."""
+
+    value: float
+    error: float  # one standard error
+    runs: int  # of tokens that were paired; 0 if a report lacks them, and the error is then too wide
+
+    @property
+    def reading(self) -> str:
+        if not math.isfinite(self.value + self.error):
+            return "not finite"
+        if 0 < self.runs < FEWEST_RUNS:
+            return "too few tokens to tell"
+        said = "real" if abs(self.value) > REAL_ERRORS * self.error else "within the error"
+        return said if self.runs else f"{said}, unpaired"
+
+
+def contrasts(way: WayFigures, other: WayFigures) -> tuple[Contrast, Contrast]:
+    """In KL divergence and in top-1 agreement."""
+    kl, top1 = way.mean_kl - other.mean_kl, way.top1_agreement - other.top1_agreement
+    return (
+        _paired(kl, way.run_kl, other.run_kl) or Contrast(kl, math.hypot(way.mean_kl_se, other.mean_kl_se), 0),
+        _paired(top1, way.run_top1, other.run_top1)
+        or Contrast(top1, math.hypot(way.top1_agreement_se, other.top1_agreement_se), 0),
+    )
+
+
+def _paired(value: float, ours: list[float], theirs: list[float]) -> Contrast | None:
+    """Text that is hard for one export is hard for the other, and that part of their errors cancels."""
+    if (runs := len(ours)) != len(theirs) or runs < 2:
+        return None
+    differences = [one - other for one, other in zip(ours, theirs, strict=True)]
+    mean = sum(differences) / runs
+    return Contrast(value, math.hypot(*(each - mean for each in differences)) / math.sqrt(runs * (runs - 1)), runs)
+
+
+def why_not_comparable(report: Report, other: Report) -> str | None:
+    """Of two runs that both measured a KL divergence. Reads on from "they have"."""
+    if not same_model(report.source, other.source):
+        return "different sources"
+    ours, theirs = report.metrics(Stage.QUALITY), other.metrics(Stage.QUALITY)
+    if ours.get("context") != theirs.get("context"):
+        return "different context lengths"
+    # A report from before `tokens_digest` knows its text only by the setting.
+    texts = [
+        metrics.get("tokens_digest") or (metrics.get("tokens"), dict(flattened(run.settings)).get("quality.text"))
+        for run, metrics in ((report, ours), (other, theirs))
+    ]
+    return None if texts[0] == texts[1] else "different texts or tokenizers"
+
+
+def comparable_sets(reports: Sequence[Report]) -> list[list[int]]:
+    """The positions of the runs that measured a KL divergence, in sets that can be ranked, the largest first."""
+    sets: list[list[int]] = []
+    for position, report in enumerate(reports):
+        if not ways_of(report):
+            continue
+        alike = (each for each in sets if not any(why_not_comparable(report, reports[other]) for other in each))
+        if found := next(alike, None):
+            found.append(position)
+        else:
+            sets.append([position])
+    return sorted(sets, key=len, reverse=True)
+
+
+Standing = list[tuple[int, WayFigures]]  # runs by their positions, the lowest KL divergence first
+
+
+def standings(reports: Sequence[Report], positions: Sequence[int]) -> dict[str, Standing]:
+    """For each way of serving and each target, and for each run's own way. One that another contains is left out."""
+    tables: dict[str, Standing] = defaultdict(list)
+    served = []
+    for position in positions:
+        ways = ways_of(reports[position])
+        for way in ways:
+            for title in (*way.targets, way.name):
+                tables[title].append((position, way))
+        judged = [way for way in ways if way.judged] or ways
+        served.append((position, max(judged, key=lambda way: nan_as_worst(way.mean_kl))))
+    kept: dict[str, Standing] = {}
+    for title, table in sorted([*tables.items(), (AS_SERVED, served)], key=lambda item: len(item[1]), reverse=True):
+        if not any(all(entry in other for entry in table) for other in kept.values()):
+            kept[title] = sorted(table, key=lambda entry: nan_as_worst(entry[1].mean_kl))
+    return dict(sorted(kept.items(), key=lambda item: not all(entry in item[1] for entry in served)))
