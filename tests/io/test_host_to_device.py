@@ -68,8 +68,7 @@ def test_the_ring_needs_the_drivers_library(error, uncached, monkeypatch, caplog
     assert len(warnings_in(caplog)) == bool(error)
 
 
-def test_plain_copies_wait_for_queued_kernels_and_arrive_whole(streams, tmp_path, monkeypatch):
-    monkeypatch.setattr(host_to_device, "PLAIN_PIECE_BYTES", 512)
+def test_plain_copies_wait_for_queued_kernels_and_arrive_whole(streams, tmp_path):
     (copying, computing), data, file = streams, os.urandom(5000), tmp_path / "weights"
     file.write_bytes(data)
     with torch.inference_mode():
@@ -79,7 +78,7 @@ def test_plain_copies_wait_for_queued_kernels_and_arrive_whole(streams, tmp_path
     copying.wait_event.side_effect = lambda event: written_at_waits.append((event, bool(target.any())))
     ranges = [ByteRange(str(file), 7, 1001, 0), ByteRange(str(file), 2000, 2900, 1024)]
 
-    fill = host_to_device.PlainCopier(GPU).plan(ranges, OpenFiles())
+    fill = host_to_device.PlainCopier(GPU, 512).plan(ranges, OpenFiles())
     computing.record_event.assert_called_once()  # as the read is planned, not when a thread gets to it
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(fill, [target] * 3))

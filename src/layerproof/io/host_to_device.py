@@ -11,35 +11,45 @@ from ctypes import c_void_p
 
 import torch
 
-from layerproof.io.ranges import ByteRange, OpenFiles, pieces
+from layerproof.io.ranges import ByteRange, OnPiece, OpenFiles, pieces
 from layerproof.io.ring import Driver, Ring, cuda_driver, why_no_ring
 
 PIECE_BYTES = 2**20  # what one thread reads at a time
 PIECES_IN_SLOT = 6  # copied together, since every call to the driver holds up the launching of kernels
 SLOTS = 7  # enough for every thread to have a piece while the others are copied
 PLAIN_PIECE_BYTES = 8 * 2**20  # larger, since each plain copy takes the GIL
+SINGLE_PIECE_SLOTS = 20  # the same, where each slot holds one piece
 
 
-def copier(device: torch.device) -> "RingCopier | PlainCopier":
-    return PlainCopier(device) if why_no_ring() else RingCopier(device)
+def copier(device: torch.device, piece: int | None = None) -> "RingCopier | PlainCopier":
+    """It reads `piece` bytes at a time, or else whatever is fastest."""
+    if why_no_ring():
+        return PlainCopier(device, piece or PLAIN_PIECE_BYTES)
+    return (
+        RingCopier(device, SINGLE_PIECE_SLOTS, 1, piece)
+        if piece
+        else RingCopier(device, SLOTS, PIECES_IN_SLOT, PIECE_BYTES)
+    )
 
 
 class RingCopier:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, slots: int, pieces_in_slot: int, piece: int) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        size = SLOTS * PIECES_IN_SLOT * PIECE_BYTES
+        size = slots * pieces_in_slot * piece
         with torch.cuda.device(device):
             self._pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-            self._events = [self._stream.record_event() for _ in range(SLOTS)]
+            self._events = [self._stream.record_event() for _ in range(slots)]
             driver, context = _driver_and_context(self._stream)
         stream, events = self._stream.cuda_stream, [event.cuda_event for event in self._events]
-        self._ring = Ring(driver, context, stream, self._pinned.data_ptr(), events, PIECES_IN_SLOT, PIECE_BYTES)
+        self._ring = Ring(driver, context, stream, self._pinned.data_ptr(), events, pieces_in_slot, piece)
 
-    def plan(self, ranges: Sequence[ByteRange], files: OpenFiles) -> Callable[[torch.Tensor], None]:
+    def plan(
+        self, ranges: Sequence[ByteRange], files: OpenFiles, on_piece: OnPiece | None = None
+    ) -> Callable[[torch.Tensor], None]:
         """Returns the function that the reading threads call with the target, which must be allocated by now."""
         # The allocator hands out memory that kernels already queued may still use.
         target_free = torch.cuda.current_stream(self._device).record_event()
-        run_load = self._ring.plan(ranges, files, target_free.cuda_event)
+        run_load = self._ring.plan(ranges, files, target_free.cuda_event, on_piece)
 
         def fill(target: torch.Tensor, _kept_alive: object = (self, target_free)) -> None:
             run_load(target.data_ptr())
@@ -50,22 +60,26 @@ class RingCopier:
 class PlainCopier:
     """Each thread reads a piece into pinned memory of its own, and waits for its copy. Ordered as the ring is."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+    def __init__(self, device: torch.device, piece: int) -> None:
+        self._device, self._stream, self._piece = device, torch.cuda.Stream(device), piece
 
-    def plan(self, ranges: Sequence[ByteRange], files: OpenFiles) -> Callable[[torch.Tensor], None]:
+    def plan(
+        self, ranges: Sequence[ByteRange], files: OpenFiles, on_piece: OnPiece | None = None
+    ) -> Callable[[torch.Tensor], None]:
         target_free = torch.cuda.current_stream(self._device).record_event()
-        queue = enumerate(pieces(ranges, PLAIN_PIECE_BYTES))  # shared by the threads
+        queue = enumerate(pieces(ranges, self._piece))  # shared by the threads
 
         def fill(target: torch.Tensor) -> None:
             # The device, the stream and inference mode, in which the target may have been made, are all per thread.
             torch.cuda.set_device(self._stream.device)
             with torch.cuda.stream(self._stream), torch.inference_mode():
                 self._stream.wait_event(target_free)
-                pinned = torch.empty(PLAIN_PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+                pinned = torch.empty(self._piece, dtype=torch.uint8, device="cpu", pin_memory=True)
                 for number, piece in queue:
                     size = len(files.fill(pinned.numpy().data, piece))
-                    target.narrow(0, number * PLAIN_PIECE_BYTES, size).copy_(pinned[:size], non_blocking=True)
+                    if on_piece:
+                        on_piece(number, pinned.numpy().data)
+                    target.narrow(0, number * self._piece, size).copy_(pinned[:size], non_blocking=True)
                     self._stream.record_event().synchronize()
 
         return fill

@@ -10,7 +10,7 @@ from itertools import pairwise
 import torch
 
 from layerproof.io import host_to_device
-from layerproof.io.ranges import ByteRange, OpenFiles, joined, pieces
+from layerproof.io.ranges import ByteRange, OnPiece, OpenFiles, joined, pieces
 from layerproof.io.scalars import read_scalars
 from layerproof.io.tensors import DTYPES, WIDE_FLOATS, StoredTensor
 
@@ -66,7 +66,7 @@ class Reader:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="reader")
-        self._to_gpu = host_to_device.copier(device) if device.type == "cuda" else None
+        self._copier = functools.cache(functools.partial(host_to_device.copier, device))  # by the size of a piece
 
     def read(self, tensors: Iterable[StoredTensor]) -> Loaded:
         return self.start(tensors).result()
@@ -76,13 +76,7 @@ class Reader:
 
         A small one is done here and now, so that a token's embedding does not queue behind the layers read ahead.
         """
-        places, scalars, size = {}, [], 0
-        for tensor in sorted(set(tensors), key=lambda tensor: (tensor.file, tensor.offset)):
-            if tensor.dtype in WIDE_FLOATS and tensor.numel == 1:
-                scalars.append(tensor)
-            else:
-                places[tensor] = size
-                size += tensor.length + -tensor.length % ALIGNMENT
+        places, scalars, size = arrange(sorted(set(tensors), key=lambda tensor: (tensor.file, tensor.offset)))
         # Our threads read ahead. The system's own guesses beside theirs cost a cold disk a tenth of its rate.
         files = OpenFiles(readahead=False)
         ranges = joined(places.items())
@@ -91,20 +85,59 @@ class Reader:
             files.fill(host.numpy().data, ranges)
             return Pending(Loaded(host.to(self.device), places, read_scalars(files.read, scalars)), [])
         loaded = Loaded(torch.empty(size, dtype=torch.uint8, device=self.device), places, {})
-        fill = (self._to_gpu.plan if self._to_gpu else _plan_on_host)(ranges, files)
-        # Each thread holds the buffer while it writes, in case the caller gives up, and lets go before it is done, so
-        # that the caller can free it at once.
-        held, values = [loaded.buffer] * min(THREADS, -(-size // host_to_device.PIECE_BYTES)), loaded.scalars
-        work = [self._threads.submit(lambda: fill(held.pop())) for _ in range(len(held))]
+        work, values = self._fill(loaded.buffer, ranges, files), loaded.scalars
         return Pending(loaded, [*work, self._threads.submit(lambda: values.update(read_scalars(files.read, scalars)))])
 
+    def start_pieces(self, parts: Sequence[list[ByteRange]], piece: int, on_piece: OnPiece) -> Pending:
+        """Reads each of `parts` into the next `piece` bytes of a buffer, and shows it to `on_piece` on its way."""
+        ranges = [
+            ByteRange(file, offset, length, number * piece + place)
+            for number, part in enumerate(parts)
+            for file, offset, length, place in part
+        ]
+        buffer = torch.empty(ranges[-1].place + ranges[-1].length, dtype=torch.uint8, device=self.device)
+        return Pending(Loaded(buffer, {}, {}), self._fill(buffer, ranges, OpenFiles(readahead=False), piece, on_piece))
 
-def _plan_on_host(ranges: Sequence[ByteRange], files: OpenFiles) -> Callable[[torch.Tensor], None]:
-    queue = enumerate(pieces(ranges, HOST_PIECE_BYTES))  # shared by the threads
+    def _fill(
+        self,
+        buffer: torch.Tensor,
+        ranges: Sequence[ByteRange],
+        files: OpenFiles,
+        piece: int | None = None,
+        on_piece: OnPiece | None = None,
+    ) -> list[Future[None]]:
+        if self.device.type == "cuda":
+            fill = self._copier(piece).plan(ranges, files, on_piece)
+        else:
+            fill = _plan_on_host(ranges, files, piece or HOST_PIECE_BYTES, on_piece)
+        # Each thread holds the buffer while it writes, in case the caller gives up, and lets go before it is done, so
+        # that the caller can free it at once.
+        held = [buffer] * min(THREADS, -(-len(buffer) // (piece or host_to_device.PIECE_BYTES)))
+        return [self._threads.submit(lambda: fill(held.pop())) for _ in range(len(held))]
+
+
+def arrange(tensors: Iterable[StoredTensor]) -> tuple[dict[StoredTensor, int], list[StoredTensor], int]:
+    """The places of these tensors in a buffer, the one-element floats that get none, and the buffer's size."""
+    places, scalars, size = {}, [], 0
+    for tensor in tensors:
+        if tensor.dtype in WIDE_FLOATS and tensor.numel == 1:
+            scalars.append(tensor)
+        else:
+            places[tensor] = size
+            size += tensor.length + -tensor.length % ALIGNMENT
+    return places, scalars, size
+
+
+def _plan_on_host(
+    ranges: Sequence[ByteRange], files: OpenFiles, size: int, on_piece: OnPiece | None
+) -> Callable[[torch.Tensor], None]:
+    queue = enumerate(pieces(ranges, size))  # shared by the threads
 
     def fill(target: torch.Tensor) -> None:
         for number, piece in queue:
-            files.fill(target.numpy().data[number * HOST_PIECE_BYTES :], piece)
+            data = files.fill(target.numpy().data[number * size :], piece)
+            if on_piece:
+                on_piece(number, data)
 
     return fill
 

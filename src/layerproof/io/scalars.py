@@ -21,7 +21,7 @@ def read_scalars(read: ReadBytes, tensors: Iterable[StoredTensor]) -> dict[Store
         start = run[0].offset
         data = read(run[0].file, start, max(tensor.offset + tensor.length for tensor in run) - start)
         for tensor in run:
-            values[tensor] = _floats(data[tensor.offset - start : tensor.offset - start + tensor.length], tensor.dtype)
+            values[tensor] = floats(data[tensor.offset - start : tensor.offset - start + tensor.length], tensor.dtype)
     return values
 
 
@@ -37,7 +37,7 @@ def _runs(tensors: Iterable[StoredTensor]) -> Iterator[list[StoredTensor]]:
         yield run
 
 
-def _floats(data: bytes, dtype: str) -> list[float]:
+def floats(data: bytes, dtype: str) -> list[float]:
     values: list[float]
     if dtype == "BF16":
         values = (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4").tolist()

@@ -47,10 +47,9 @@ def pin(location: Location, find_download: FindDownload, *, code: bool) -> Origi
 
 
 def require_unchanged(*origins: Origin | None) -> None:
-    """Raises ChangedError if a remote no longer has the files that were pinned."""
-    for origin in origins:
-        if origin is not None and origin.folder is None:
-            remote_of(origin).require_unchanged(origin)
+    """Raises ChangedError if a folder or a remote no longer has the files that were pinned."""
+    for origin in filter(None, origins):
+        source_of(origin.id).require_unchanged(origin)
 
 
 def source_of(id: str) -> Source:

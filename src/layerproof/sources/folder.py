@@ -6,10 +6,17 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from layerproof.checkpoint.description import INDEX
-from layerproof.checkpoint.selection import WEIGHTS, companions, refuse_other_formats, require_weights, weight_files
+from layerproof.checkpoint.selection import (
+    WEIGHTS,
+    companions,
+    refuse_other_formats,
+    require_weights,
+    template_files,
+    weight_files,
+)
 from layerproof.core.errors import UsageError, suggest
 from layerproof.io.files import LocalFiles
-from layerproof.sources.protocol import SPELLINGS, FindDownload, Listing, Location, Origin, json_digest
+from layerproof.sources.protocol import SPELLINGS, ChangedError, FindDownload, Listing, Location, Origin, json_digest
 
 # The names under which a file grows before it is renamed into place. While a copy replaces an older checkpoint,
 # nothing else shows that some of its files are still the old ones.
@@ -40,7 +47,23 @@ def canonical_id(id: str) -> str | None:
 def pin(location: Location, find_download: FindDownload) -> Origin:
     folder = Path(location.id)
     require_checkpoint(folder, location.id)
-    return Origin(id=location.id, folder=folder)
+    return Origin(id=location.id, folder=folder, stamps=_stamps(folder))
+
+
+def require_unchanged(origin: Origin) -> None:
+    try:
+        now = _stamps(Path(origin.id))
+    except OSError as error:
+        raise ChangedError(f"{origin.id} changed during the run: {error}. Run again once it is written.") from None
+    if changed := sorted(name for name in now | origin.stamps if now.get(name) != origin.stamps.get(name)):
+        raise ChangedError(f"{changed[0]} in {origin.id} changed during the run. Run again once it is written.")
+
+
+def _stamps(folder: Path) -> dict[str, object]:
+    """Of the checkpoint's own files, so that a log or a report may be written beside them."""
+    names = LocalFiles(folder).sizes
+    weights = (name for name in names if name.endswith(WEIGHTS) or name == INDEX)
+    return {name: _size_and_times(folder / name) for name in (*weights, *companions(names), *template_files(names))}
 
 
 def list_files(location: Location) -> Listing:

@@ -52,6 +52,7 @@ class Origin(BaseModel, frozen=True):
     code: list[str] | None = None  # its Python files, downloaded or not; None in a record that did not list them
     card: RemoteFile | None = Field(default=None, exclude=True)  # its model card, which is not downloaded
     not_checked: list[NotChecked] = Field(default=[], exclude=True)
+    stamps: dict[str, object] = Field(default={}, exclude=True)  # of a folder's files, to tell if one is written to
 
     @property
     def identity(self) -> ModelIdentity:
@@ -86,6 +87,9 @@ class Source(Protocol):
     def pin(self, location: Location, find_download: FindDownload) -> Origin:
         """The checkpoint that the location means now. Raises UsageError if there is none."""
 
+    def require_unchanged(self, origin: Origin) -> None:
+        """Raises ChangedError if the pinned files are no longer the ones to be had."""
+
     def list_files(self, location: Location) -> Listing: ...
 
     def stamp(self, location: Location) -> str:
@@ -105,9 +109,6 @@ class Remote(Source, Protocol):
 
     def hasher(self, file: RemoteFile) -> Hasher | None:
         """Gives `file.hash` once it has been fed the file's bytes. None if that is no hash of them."""
-
-    def require_unchanged(self, origin: Origin) -> None:
-        """Raises ChangedError if the pinned files are no longer the ones to be had."""
 
     def cached_file(self, origin: Origin, name: str) -> Path | None:
         """The file in the cache of the source's own client. It is linked to, and never written or deleted."""

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.sources.protocol import Origin
+
+if TYPE_CHECKING:
+    from layerproof.stages.projections.measurements import LayerResult
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Context:
     checkpoint: Checkpoint | None = None  # from `fetch`
     source: Checkpoint | None = None  # from `fetch`
     shards: Checkpoint | None = None  # from `shard`
+    measured: Sequence["LayerResult"] = ()  # from `shard`: the layers that `projections` need not read again
     cannot_stream: str | None = None  # why not; asked before `shard`
 
 

@@ -44,20 +44,46 @@ def cache_key(*parts: object) -> str:
 
 
 def forget(key: str) -> None:
-    (area("results") / f"{key}.json").unlink(missing_ok=True)
+    _path(key).unlink(missing_ok=True)
+
+
+class _Entry(BaseModel):
+    checksum: str
+    content: str
+
+
+def recall(key: str, kind: type[Result]) -> Result | None:
+    """None if it is absent or damaged."""
+    with contextlib.suppress(OSError, ValidationError):
+        entry = _Entry.model_validate_json(_path(key).read_bytes())
+        if entry.checksum == _checksum(key, entry.content):
+            _path(key).touch()  # pruning drops the least recently used first
+            return kind.model_validate_json(entry.content)
+    return None
+
+
+def remember(key: str, result: BaseModel) -> None:
+    content = result.model_dump_json()
+    with contextlib.suppress(OSError):  # a full disk costs the next run time, not this one its result
+        write_atomically(_path(key), _Entry(checksum=_checksum(key, content), content=content).model_dump_json())
 
 
 def cached(
     key: str, kind: type[Result], compute: Callable[[], Result], *, keep: Callable[[Result], bool] = lambda _: True
 ) -> tuple[Result, bool]:
-    """The result under `key`, computed if it is absent or unreadable, and whether it was reused."""
-    path = area("results") / f"{key}.json"
-    with contextlib.suppress(OSError, ValidationError):
-        result = kind.model_validate_json(path.read_bytes())
-        path.touch()  # pruning drops the least recently used first
+    """The result under `key`, computed if it is absent or damaged, and whether it was reused."""
+    if (result := recall(key, kind)) is not None:
         return result, True
     result = compute()
     if keep(result):
-        with contextlib.suppress(OSError):  # a full disk costs the next run time, not this one its result
-            write_atomically(path, result.model_dump_json())
+        remember(key, result)
     return result, False
+
+
+def _path(key: str) -> Path:
+    return area("results") / f"{key}.json"
+
+
+def _checksum(key: str, content: str) -> str:
+    """Of the key too, so that a result is valid under no other."""
+    return hashlib.sha256((key + content).encode()).hexdigest()

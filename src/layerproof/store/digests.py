@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
 
 from blake3 import blake3
 
@@ -13,7 +12,7 @@ from layerproof.checkpoint.selection import companions
 from layerproof.core.identity import ModelIdentity
 from layerproof.core.progress import Advance
 from layerproof.io.files import Files
-from layerproof.io.ranges import OpenFiles, joined, pieces, reading
+from layerproof.io.ranges import ByteRange, OpenFiles, joined, pieces, reading
 from layerproof.io.tensors import StoredTensor
 from layerproof.store.layout import Layout, lay_out
 
@@ -58,8 +57,7 @@ def sample_hash(layout: Layout) -> str:
 
 def transfer(layout: Layout, into: int | None = None, threads: int = THREADS, advance: Advance = lambda _: None) -> str:
     """The layout's digest. Given a file descriptor, the very bytes that are hashed are written to it as a shard."""
-    end_to_end = accumulate((tensor.length for tensor in layout.tensors), initial=0)
-    waiting = list(enumerate(pieces(joined(zip(layout.tensors, end_to_end, strict=False)), PIECE_BYTES)))
+    waiting = list(enumerate(pieces_of(layout)))
     queue, hashes, files = iter(waiting), [b""] * len(waiting), OpenFiles()
 
     def work() -> None:
@@ -81,7 +79,15 @@ def transfer(layout: Layout, into: int | None = None, threads: int = THREADS, ad
         work()
         for other in others:
             other.result()
-    return blake3(layout.header + b"".join(hashes)).hexdigest()
+    return digest_from(layout, hashes)
+
+
+def pieces_of(layout: Layout) -> list[list[ByteRange]]:
+    return pieces(joined(layout.places()), PIECE_BYTES)
+
+
+def digest_from(layout: Layout, piece_hashes: Iterable[bytes]) -> str:
+    return blake3(layout.header + b"".join(piece_hashes)).hexdigest()
 
 
 def _write(descriptor: int, data: memoryview, offset: int) -> None:

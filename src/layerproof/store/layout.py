@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 from layerproof.checkpoint.header import LENGTH_BYTES
@@ -27,6 +28,10 @@ class Layout:
     @property
     def size(self) -> int:
         return len(self.header) + sum(tensor.length for tensor in self.tensors)
+
+    def places(self) -> Iterable[tuple[StoredTensor, int]]:
+        """Each tensor, with its offset from the end of the header."""
+        return zip(self.tensors, accumulate((tensor.length for tensor in self.tensors), initial=0), strict=False)
 
     def placed_in(self, shard: Path) -> "Layout":
         """The same tensors, as they lie in a file with this layout."""

@@ -26,7 +26,7 @@ MeasureLayers = Callable[[Sequence[LayerJob], Settings], list[LayerResult]]
 
 
 def layers_at_once(settings: Settings) -> int:
-    """One more than there are devices, so that the next layer is hashed while the last is measured."""
+    """One more than there are devices, so that the next layer is made ready while the last is measured."""
     return len(devices(settings.device)) + 1
 
 
@@ -49,18 +49,20 @@ def run(context: Context, measure_layers: MeasureLayers = measure_in_threads) ->
     checkpoint, source, settings = context.checkpoint, context.source, context.settings
     assert checkpoint is not None
     plan = plan_layers(context.shards or checkpoint, source, settings)
-    results = measure_layers(plan.jobs, settings)
+    by_module = {result.module: result for result in context.measured if not result.unfinished}
+    left = [job for job in plan.jobs if job.module not in by_module]
+    by_module |= {result.module: result for result in measure_layers(left, settings)}
+    results = [by_module[job.module] for job in plan.jobs]
     checkpoint = checkpoint.with_digests({result.module: result.digest for result in results if result.digest})
-    source = source and _with_all_digests(source, plan.jobs, results)
+    source = source and _with_all_digests(source, results)
     return judge(plan, results, settings), replace(context, checkpoint=checkpoint, source=source)
 
 
-def _with_all_digests(source: Checkpoint, jobs: Sequence[LayerJob], results: Sequence[LayerResult]) -> Checkpoint:
+def _with_all_digests(source: Checkpoint, results: Sequence[LayerResult]) -> Checkpoint:
     """The layers have hashed most of the source's modules. The others are read here."""
-    hashed = {frozenset(job.source_tensors): result.source_digest for job, result in zip(jobs, results, strict=True)}
-    tensors = {module: tensors_of(source, module) for module in source.modules}
-    digests = {module: found for module in tensors if (found := hashed.get(frozenset(tensors[module])))}
-    sizes = {module: sum(tensor.length for tensor in tensors[module]) for module in tensors if module not in digests}
+    digests = {module: found for result in results for module, found in result.source_digests.items()}
+    tensors = {module: tensors_of(source, module) for module in source.modules if module not in digests}
+    sizes = {module: sum(tensor.length for tensor in tensors[module]) for module in tensors}
     with contextlib.suppress(TransientError):  # the findings stand without a fingerprint
         digests.update(each("hash the source", sizes, lambda module, advance: digest(tensors[module], advance), 1))
     return source.with_digests(digests)

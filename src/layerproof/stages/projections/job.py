@@ -84,8 +84,8 @@ class LayerJob:
     matrices: list[Matrix]
     recipe: Recipe
     digest: str | None  # of the module's content, if sharding has read it already
-    tensors: list[StoredTensor]
-    source_tensors: list[StoredTensor]
+    tensors: list[StoredTensor]  # all of the module's
+    source_modules: dict[str, list[StoredTensor]]  # all of each that it is compared with
     plain_norms: bool  # its norms are known to multiply by w, where some families' multiply by 1 + w
     offset_norms: bool  # smoothing has folded its factors into 1 + w
 

@@ -1,8 +1,10 @@
 """Measures one layer in a device's worker, or takes the result from the cache if the same bytes were measured."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import partial
 
 import torch
+from pydantic import BaseModel
 
 from layerproof.backends.linear import load_linear_kernel
 from layerproof.backends.refs import surroundings
@@ -19,8 +21,10 @@ from layerproof.stages.kernels.runner import KERNEL_HUNG
 from layerproof.stages.projections.job import LayerJob
 from layerproof.stages.projections.measure import measure_on_device
 from layerproof.stages.projections.measurements import LayerResult
-from layerproof.store.cache import cache_key, cached, forget
-from layerproof.store.digests import digest
+from layerproof.store.cache import cache_key, forget, recall, remember
+from layerproof.store.digests import sample_hash, transfer
+from layerproof.store.hashing_reader import HashingReader
+from layerproof.store.layout import Layout, lay_out
 
 SLOWEST_STORAGE = 10e6  # bytes a second: reading at this rate is not yet taken for a hang
 
@@ -39,22 +43,41 @@ def measure_or_explain(job: LayerJob, settings: Settings, *, will_retry: bool = 
 
 
 def measure_layer(job: LayerJob, settings: Settings) -> LayerResult:
-    content = job.digest or digest(job.tensors)
-    source = digest(job.source_tensors) if job.source_tensors else None
-    inputs, environment = (content, source, _layout(job), job.recipe, job.plain_norms, job.offset_norms), surroundings()
+    """A layer is hashed as it is measured. Only if a sample says that it may be in the cache is it hashed first."""
+    layouts = [lay_out(tensors) for tensors in (job.tensors, *job.source_modules.values())]
+    inputs = _pairing(job), job.recipe, job.plain_norms, job.offset_norms, settings.projections
+    kernel_ref = settings.kernels.linear if _has_nvfp4(job) else None
+    seen = cache_key("projections seen", inputs, kernel_ref, [sample_hash(layout) for layout in layouts])
+    may_reuse = settings.kernels.reuse or kernel_ref is None
+    digests = _hash_first(job, layouts) if may_reuse and recall(seen, _Seen) else None
     with lease(settings.device) as worker:
         kernel, why_not = _kernel_for(job, settings, worker)
-        used = kernel and (kernel, environment)
-        key = cache_key("projections", inputs, settings.projections, used, worker.device.kind)
-        if kernel and not settings.kernels.reuse:
-            forget(key)
-        result, reused = cached(key, LayerResult, lambda: _measure(job, settings, worker, kernel), keep=_is_cacheable)
-    result.digest, result.source_digest, result.reused = content, source, reused
-    result.kernel, result.kernel_not_checked = kernel, why_not or result.kernel_not_checked
+        key = partial(cache_key, "projections", inputs, kernel and (kernel, surroundings()), worker.device.kind)
+        reused = recall(key(digests), LayerResult) if digests else None
+        result = reused or _measure(job, layouts, settings, worker, kernel)
+    if job.digest and result.digest and result.digest != job.digest:
+        raise TransientError(f"{job.module} changed on disk after it was sharded.")
+    if not reused:
+        measured = key([result.digest, *result.source_digests.values()])
+        if _is_cacheable(result):
+            remember(measured, result)
+            remember(seen, _Seen())
+        else:
+            forget(measured)  # or an old pass would outlive a new failure
+    result.reused, result.kernel, result.kernel_not_checked = bool(reused), kernel, why_not or result.kernel_not_checked
     return result
 
 
-def _layout(job: LayerJob) -> object:
+class _Seen(BaseModel):
+    """Marks that a layer with these few bytes has a result. It is never a reason to trust that result."""
+
+
+def _hash_first(job: LayerJob, layouts: Sequence[Layout]) -> list[str]:
+    own, *theirs = layouts
+    return [job.digest or transfer(own), *map(transfer, theirs)]
+
+
+def _pairing(job: LayerJob) -> object:
     """What the configs decide and the bytes do not: which matrices are transposed, and which rows are compared."""
     pairs = [
         (matrix.name, matrix.rescaling.name, rows.weight.name, rows.weight.transposed, repr(rows.keep))
@@ -62,6 +85,10 @@ def _layout(job: LayerJob) -> object:
         for rows in matrix.source
     ]
     return [matrix.name for matrix in job.matrices if matrix.weight.transposed], pairs
+
+
+def _has_nvfp4(job: LayerJob) -> bool:
+    return any(matrix.weight.format is Format.NVFP4 for matrix in job.matrices)
 
 
 def _is_cacheable(result: LayerResult) -> bool:
@@ -72,7 +99,7 @@ def _is_cacheable(result: LayerResult) -> bool:
 
 def _kernel_for(job: LayerJob, settings: Settings, worker: Worker) -> tuple[KernelIdentity | None, str | None]:
     """The kernel that this layer goes through, or else why it cannot."""
-    if not any(matrix.weight.format is Format.NVFP4 for matrix in job.matrices):
+    if not _has_nvfp4(job):
         return None, None
     try:
         return worker.call(_identify, settings.kernels, timeout=settings.kernels.timeout_seconds), None
@@ -84,18 +111,18 @@ def _identify(device: torch.device, settings: KernelSettings) -> KernelIdentity:
     return load_linear_kernel(settings.linear, device, tuple(settings.trusted_repos)).identity
 
 
-def _measure(job: LayerJob, settings: Settings, worker: Worker, kernel: KernelIdentity | None) -> LayerResult:
+def _measure(
+    job: LayerJob, layouts: Sequence[Layout], settings: Settings, worker: Worker, kernel: KernelIdentity | None
+) -> LayerResult:
     """If the pass breaks with the kernel and not without it, the kernel is at fault and the layer is still judged."""
-    size = sum(tensor.length for tensor in (*job.tensors, *job.source_tensors))
-    timeout = settings.kernels.timeout_seconds + size / SLOWEST_STORAGE
-    job = replace(job, tensors=[], source_tensors=[])  # they were for the digests, and take long to send
-    trusted = tuple(settings.kernels.trusted_repos)
+    timeout = settings.kernels.timeout_seconds + sum(layout.size for layout in layouts) / SLOWEST_STORAGE
+    call = partial(worker.call, _measure_and_hash, job, layouts, settings, timeout=timeout)
 
     def run(ref: str | None) -> LayerResult:
         try:
-            return worker.call(measure_on_device, job, settings.projections, ref, trusted, timeout=timeout)
+            return call(ref)
         except WorkerCrashedError:  # once may be the system's doing
-            return worker.call(measure_on_device, job, settings.projections, ref, trusted, timeout=timeout)
+            return call(ref)
 
     blamed, not_checked = _broken_kernels.get(job.run) if kernel else None, None
     if kernel is not None and blamed is None:
@@ -117,4 +144,14 @@ def _measure(job: LayerJob, settings: Settings, worker: Worker, kernel: KernelId
     result.kernel_not_checked = not_checked
     if blamed is not None:
         result.kernel_findings = [_broken_kernels.setdefault(job.run, blamed)]
+    return result
+
+
+def _measure_and_hash(
+    device: torch.device, job: LayerJob, layouts: Sequence[Layout], settings: Settings, kernel_ref: str | None
+) -> LayerResult:
+    reader, trusted = HashingReader(device, layouts), tuple(settings.kernels.trusted_repos)
+    result = measure_on_device(device, job, settings.projections, kernel_ref, trusted, reader)
+    result.digest, *theirs = reader.digests()
+    result.source_digests = dict(zip(job.source_modules, theirs, strict=True))
     return result

@@ -85,7 +85,7 @@ class Measurement(NamedTuple):
 class LayerResult(BaseModel, ser_json_inf_nan="strings"):
     module: str
     digest: str = ""
-    source_digest: str | None = None
+    source_digests: dict[str, str] = {}  # by module
     measurements: list[Measurement] = []  # one for each matrix of the job, in order
     peak_vram_gb: float | None = None
     kernel: KernelIdentity | None = None

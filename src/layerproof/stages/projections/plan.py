@@ -37,6 +37,12 @@ class ProjectionsPlan:
     def recipe(self) -> Recipe:
         return self.method.recipe
 
+    @functools.cached_property
+    def source_module_of(self) -> dict[str, str]:
+        """By the name of a tensor."""
+        modules = self.source.modules.items() if self.source else ()
+        return {tensor.name: module for module, weights in modules for weight in weights for tensor in weight.tensors}
+
 
 @torch.inference_mode()
 def plan_layers(checkpoint: Checkpoint, source: Checkpoint | None, settings: Settings) -> ProjectionsPlan:
@@ -70,6 +76,7 @@ def _job(plan: ProjectionsPlan, module: str, found: list[Matrix]) -> LayerJob:
         extras = matrices(Weight(tensor.name, Format.PLAIN, data=tensor))  # scanned, though the source has none
         planned += [Matrix(extra, role_of(extra.name)) for extra in extras if 0 not in extra.shape]
     theirs = {tensor.name for matrix in planned for rows in matrix.source for tensor in rows.weight.tensors}
+    source_modules = dict.fromkeys(plan.source_module_of[name] for name in sorted(theirs))
     role = role_of(module)
     return LayerJob(
         run=plan.run,
@@ -79,7 +86,7 @@ def _job(plan: ProjectionsPlan, module: str, found: list[Matrix]) -> LayerJob:
         recipe=plan.recipe,
         digest=plan.checkpoint.digests.get(module),
         tensors=tensors_of(plan.checkpoint, module),
-        source_tensors=[plan.source.tensors[name] for name in sorted(theirs)] if plan.source else [],
+        source_modules={name: tensors_of(plan.source, name) for name in source_modules} if plan.source else {},
         plain_norms=family_of(plan.checkpoint.text_config).plain_norms,
         offset_norms=plan.method.offset_norms,
     )

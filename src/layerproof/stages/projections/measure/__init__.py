@@ -43,16 +43,18 @@ def measure_on_device(
     settings: ProjectionSettings,
     kernel_ref: str | None,
     trusted: tuple[str, ...] = (),
+    reader: Reader | None = None,
 ) -> LayerResult:
     """With no `kernel_ref`, nothing goes through a kernel."""
+    reader = reader or reader_for(device)
     kernel = None if kernel_ref is None else KernelCheck(load_linear_kernel(kernel_ref, device, trusted), job, settings)
     try:
         with peak_memory(device) as peak:
-            measurements = list(_measurements(job, kernel, reader_for(device)))
+            measurements = list(_measurements(job, kernel, reader))
             for index, found in (kernel.results() if kernel else {}).items():
                 measurements[index] = measurements[index]._replace(kernel=found)
             if job.recipe is Recipe.AWQ:
-                measurements = with_channels(job, measurements, reader_for(device))
+                measurements = with_channels(job, measurements, reader)
     except torch.OutOfMemoryError:
         raise CannotRunError(f"{device} ran out of memory. Is another program using it?") from None
     return LayerResult.model_construct(
