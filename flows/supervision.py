@@ -21,6 +21,7 @@ from layerproof.flows.paths import refuse_relative_paths, with_advice
 from layerproof.flows.trust import on_this_worker
 from layerproof.pipeline.preflight import preflight
 from layerproof.pipeline.run import run_scope
+from layerproof.pipeline.warm_up import warming_up
 from layerproof.report.files import remove_report
 from layerproof.report.headline import headline
 from layerproof.service.connection import await_task_runs, server_for_caller
@@ -123,7 +124,8 @@ def _run(graph: Callable[..., RunResult], parameters: dict[str, Any]) -> State[A
             raise UsageError(f"The run's model is {parameters['model']!r}. Give org/name or a folder, as text.")
         preflight(settings)
         # A Ray worker on this machine would wait for ever for a GPU that the run kept after a kernel stage.
-        with progress_artifact(), run_scope(keep_warm=settings.flow.ray_address is None):
+        keep_warm = settings.flow.ray_address is None
+        with warming_up(settings.stages), progress_artifact(), run_scope(keep_warm=keep_warm):
             state = _state_of(graph(**parameters | {"settings": settings}))
     except UsageError as error:
         misuse = with_advice(error, parameters) if deployed else error

@@ -13,6 +13,7 @@ from layerproof.report.headline import model_name
 from layerproof.report.record import Outcome
 from layerproof.stages import fetch as fetch_stage
 from layerproof.stages import projections as projections_stage
+from layerproof.stages import shard as shard_stage
 from layerproof.stages.context import Context
 from layerproof.tasks.layers import measure_in_tasks
 from layerproof.tasks.submission import Branch, submit, will_retry
@@ -37,9 +38,13 @@ def _can_do_without_source(error: LayerproofError) -> bool:
     return deployment.id is not None and not (isinstance(error, TransientError) and will_retry())
 
 
+def shard(run: Run, after: Branch) -> Branch:
+    measure_layers = measure_in_tasks if Stage.PROJECTIONS in run.stages else None
+    return submit(Stage.SHARD, run, after, function=partial(shard_stage.run, measure_layers=measure_layers))
+
+
 structure = partial(submit, Stage.STRUCTURE)
 engine = partial(submit, Stage.ENGINE)
-shard = partial(submit, Stage.SHARD)
 projections = partial(
     submit, Stage.PROJECTIONS, function=partial(projections_stage.run, measure_layers=measure_in_tasks)
 )

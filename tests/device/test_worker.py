@@ -1,11 +1,14 @@
+import multiprocessing
 import queue
+import sys
 
 import psutil
 import pytest
 
 from layerproof.core import progress
+from layerproof.device.inventory import devices
 from layerproof.device.lease import lease
-from layerproof.device.worker import WorkerCrashedError, WorkerRaisedError, WorkerTimeoutError
+from layerproof.device.worker import Worker, WorkerCrashedError, WorkerRaisedError, WorkerTimeoutError, spare_worker
 from tests.support import worker_calls as calls
 
 
@@ -51,3 +54,27 @@ def test_the_vram_cap_binds_only_its_block():
         assert worker.call(calls.fits, 2, None)
         assert not worker.call(calls.fits, 2, 1)
         assert worker.call(calls.fits, 2, None)
+
+
+def imported(device, module):
+    return module in sys.modules
+
+
+def test_the_first_worker_takes_the_spare_process_with_its_imports_done():
+    first, second = Worker(devices("cpu")[0]), Worker(devices("cpu")[0])
+    try:
+        with spare_worker(["this", "no_such_module"]):
+            assert first.call(imported, "this")
+        assert first.call(imported, "this")
+        assert not second.call(imported, "this")
+    finally:
+        first.close()
+        second.close()
+
+
+def test_a_spare_process_that_nobody_took_is_stopped():
+    before = set(multiprocessing.active_children())
+    with spare_worker([]):
+        [spare] = set(multiprocessing.active_children()) - before
+
+    assert not spare.is_alive()

@@ -32,7 +32,7 @@ AT_ONCE = {"retry_delay_seconds": 0}
 
 
 def raising(error):
-    def check(*_):
+    def check(*_, **__):
         raise error
 
     return check
@@ -60,7 +60,7 @@ def test_the_server_records_the_graph_of_the_design(validate, stubbed_stages):
 def test_sharding_overlaps_the_kernel_stages(validate, monkeypatch):
     together = threading.Barrier(1 + len(KERNELS), timeout=60)
 
-    def meeting(context):
+    def meeting(context, **_):
         together.wait()
         return Outcome(), context
 
@@ -168,7 +168,7 @@ def test_a_checkpoint_with_no_readable_file_fails_and_skips_what_needs_its_tenso
     for file in folder.glob("*.safetensors"):
         file.write_bytes(file.read_bytes()[:100])
 
-    run = validate(folder, keep_going=True, stages="projections,mla")
+    run = validate(folder, keep_going=True, stages="shard,projections,mla")
     assert run.state.name == "Failed"
     assert [run.statuses[name] for name in ("shard", "projections", "mla")] == ["skipped", "skipped", "passed"]
 
@@ -199,7 +199,7 @@ def test_a_transient_fault_is_retried(validate, monkeypatch):
 def test_a_stage_that_breaks_is_no_pass_and_the_rest_go_on(validate, stubbed_stages, monkeypatch, error, tries):
     monkeypatch.setattr("layerproof.stages.shard.shard", raising(error))
 
-    run = validate(MODEL, stages="projections,linear", flow=AT_ONCE)
+    run = validate(MODEL, stages="shard,projections,linear", flow=AT_ONCE)
 
     assert (run.state.name, run.report.exit_code) == ("Incomplete", 3)
     assert [run.statuses[name] for name in ("shard", "projections", "linear")] == ["error", "skipped", "passed"]
@@ -241,7 +241,7 @@ def test_a_layer_whose_task_died_is_no_pass(validate, monkeypatch, error, tries)
 def test_a_crash_anywhere_else_is_no_pass_and_no_fault_of_the_checkpoint(validate, monkeypatch, target, error):
     monkeypatch.setattr(f"layerproof.{target}", raising(error))
 
-    assert validate(MODEL, source=SOURCE, stages="projections").state.name == "Incomplete"
+    assert validate(MODEL, source=SOURCE, stages="shard,projections").state.name == "Incomplete"
 
 
 @pytest.mark.parametrize("source", [None, SOURCE], ids=["alone", "with source"])
@@ -255,7 +255,7 @@ def test_a_run_in_which_every_layer_breaks_is_incomplete(validate, monkeypatch, 
 def test_misuse_inside_a_task_ends_the_run_as_misuse(validate, stubbed_stages, monkeypatch, target):
     monkeypatch.setattr(f"layerproof.stages.{target}", raising(UsageError("planted")))
 
-    state = validate(MODEL, stages="projections,mla,linear").state
+    state = validate(MODEL, stages="shard,projections,mla,linear").state
 
     assert (state.name, state.message) == ("Misuse", "planted")
 
@@ -263,7 +263,7 @@ def test_misuse_inside_a_task_ends_the_run_as_misuse(validate, stubbed_stages, m
 def test_misuse_in_one_branch_stops_the_other(validate, monkeypatch):
     sharding, stopped = threading.Event(), threading.Event()
 
-    def long_shard(_):
+    def long_shard(_, **__):
         with pytest.raises(CancelledError), progress.track("shard", 1) as advance:
             sharding.set()
             until(lambda: advance(0), seconds=60)

@@ -13,7 +13,7 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.slow
 
 PROJECTION = "model.layers.1.self_attn.q_proj"
-QUICK = ["--stages", "projections", "--device", "cpu"]
+QUICK = ["--stages", "shard,projections", "--device", "cpu"]
 
 # `layerproof validate`, which gets SIGKILL once the work of the given name is under way.
 KILLED_DURING = """
@@ -46,28 +46,28 @@ def test_after_kill_9_a_run_goes_on_and_ends_as_an_unbroken_one(
     for work in "download", "shard", "projections":
         kill_during(work, "org/model", *QUICK)
         until(lambda: not processes_of(home))
-    resumed = validate("org/model", stages="projections")
+    resumed = validate("org/model", stages="shard,projections")
 
     assert resumed.client.read_flow_run(resumed.id).name == f"org/model@{commit[:7]}"
     assert resumed.stage("fetch").metrics["downloaded_bytes"] == 0
     assert resumed.stage("shard").metrics["written"] == 0
     assert "Cached" in {task.state_name for task in resumed.task_runs().values()}
     monkeypatch.setenv("LAYERPROOF_HOME", str(tmp_path / "fresh"))
-    unbroken = validate("org/model", stages="projections").report
+    unbroken = validate("org/model", stages="shard,projections").report
     assert unbroken.findings[0].tensors == [PROJECTION]
     assert (resumed.report.findings, resumed.report.model) == (unbroken.findings, unbroken.model)
 
 
 def test_changed_bytes_are_never_served_a_cached_pass(validate, warm_device, tmp_path):
     folder = copy_of("llama-modelopt", tmp_path)
-    before = validate(folder, stages="projections")
+    before = validate(folder, stages="shard,projections")
     assert before.state.is_completed()
 
     times = {file: file.stat() for file in folder.iterdir()}
     plant_nan_scale(folder, PROJECTION)
     for file, stat in times.items():
         os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    after = validate(folder, stages="projections")
+    after = validate(folder, stages="shard,projections")
 
     assert after.state.name == "Failed"
     assert after.report.findings[0].tensors == [PROJECTION]

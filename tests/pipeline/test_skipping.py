@@ -62,7 +62,7 @@ def test_by_default_every_stage_runs_in_order(pipeline):
     [
         ("structure", "fetch"),
         ("mla", "fetch structure"),
-        ("projections", "fetch structure shard"),
+        ("projections", "fetch structure"),
         ("quality", "fetch structure shard"),
     ],
 )
@@ -119,8 +119,8 @@ def test_a_checkpoint_with_no_tensors_cannot_pass_by_skipping(pipeline):
     assert (pipeline.run(), pipeline.called) == ("incomplete", ["fetch", "structure", "engine", *KERNEL_STAGES])
 
 
-@pytest.mark.parametrize(("stages", "shard"), [("generation", "skipped"), ("projections,generation", "passed")])
-def test_a_model_that_cannot_stream_is_sharded_only_for_another_stage(pipeline, stages, shard):
+@pytest.mark.parametrize(("stages", "shard"), [("projections,generation", "skipped"), ("shard,generation", "passed")])
+def test_a_model_that_cannot_stream_is_sharded_only_if_that_is_asked_for(pipeline, stages, shard):
     pipeline.cannot_stream = "planted"
 
     assert (pipeline.run(stages=stages), pipeline.statuses["shard"]) == ("incomplete", shard)

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Group, Parameter
@@ -22,6 +23,7 @@ from layerproof.cli.up import up
 from layerproof.cli.validate import validate
 from layerproof.cli.webhook import webhook
 from layerproof.core.errors import LayerproofError, UsageError
+from layerproof.device.waiting import command_started
 from layerproof.report.record import EXIT_CODES, EXIT_MISUSE
 
 EXIT_INTERRUPTED = 130
@@ -78,4 +80,5 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    command_started.set(time.monotonic() - time.process_time())  # so far, it has done nothing but import
     sys.exit(run())

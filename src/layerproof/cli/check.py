@@ -13,11 +13,12 @@ def check(model: Model, *, flags: CheckFlags | None = None) -> int:
 
     from layerproof.pipeline import commands
     from layerproof.pipeline.run import run_scope
+    from layerproof.pipeline.warm_up import warming_up
 
     # A config may be shared with `validate`, so only the flag is refused for naming other stages.
     if flags.stages and (others := [stage for stage in settings.stages if stage not in commands.CHECK_STAGES]):
         raise UsageError(f"`check` has no stage {others[0]}. Use `validate`, or {', '.join(commands.CHECK_STAGES)}.")
-    with progress_bars(), run_scope():
+    with warming_up({*settings.stages} & {*commands.CHECK_STAGES}), progress_bars(), run_scope():
         report = commands.check(model, settings)
     return show(report, keep(report, settings.out))
 

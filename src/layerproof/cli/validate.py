@@ -15,6 +15,7 @@ def validate(model: Model, *, flags: ValidateFlags | None = None) -> int:
 def run_validation(model: str, settings: Settings) -> int:
     from layerproof.cli.output import progress_bars, show
     from layerproof.pipeline.preflight import preflight
+    from layerproof.pipeline.warm_up import warming_up
     from layerproof.service.connection import await_task_runs, server_for_command
     from layerproof.stages.fetch import resolve
 
@@ -23,7 +24,7 @@ def run_validation(model: str, settings: Settings) -> int:
     preflight(settings)
 
     with ExitStack() as server:
-        with progress_bars():
+        with warming_up(settings.stages), progress_bars():
             embedded = server.enter_context(server_for_command(preload="layerproof.flows.validate"))
             from layerproof.flows.supervision import result_of
             from layerproof.flows.validate import validate_checkpoint

@@ -17,7 +17,7 @@ class Work(Enum):
 class Stage(StrEnum):
     """The stages, in running order."""
 
-    # The stage's name, its work, and the stage whose output it needs.
+    # The stage's name, its work, and the stage whose output it reads.
     FETCH = "fetch", Work.FILES
     STRUCTURE = "structure", Work.HEADERS, "fetch"
     ENGINE = "engine", Work.HEADERS, "structure"
@@ -40,8 +40,13 @@ class Stage(StrEnum):
 
     @property
     def inputs(self) -> list["Stage"]:
-        """The stages that it needs, directly or not, the nearest first."""
+        """The stages whose output it reads, directly or not, the nearest first."""
         return [Stage(self._needs), *Stage(self._needs).inputs] if self._needs else []
+
+    @property
+    def requires(self) -> list["Stage"]:
+        """The inputs that it cannot do without. Weights are checked in the original files if there are no shards."""
+        return [stage for stage in self.inputs if stage is not Stage.SHARD or self.work is Work.MODEL]
 
     @property
     def uses_device(self) -> bool:

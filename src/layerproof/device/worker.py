@@ -11,19 +11,22 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-import torch
 from pebble import ProcessExpired, ProcessPool
 from tqdm import tqdm
 
 from layerproof.core import progress
 from layerproof.core.errors import CannotRunError, LayerproofError
-from layerproof.device.inventory import Device
+from layerproof.core.gc_pause import gc_paused
+
+if TYPE_CHECKING:  # so that a worker can be started before this process has imported torch
+    from layerproof.device.inventory import Device
 
 Result = TypeVar("Result")
 
@@ -47,7 +50,7 @@ class WorkerRaisedError(CannotRunError):
 class Worker:
     """Starts at the first call and stays warm; after a crash or a timeout the next call gets a new process."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: "Device") -> None:
         self.device = device
         self._process: _Process | None = None
         self._closed = False
@@ -63,9 +66,9 @@ class Worker:
         with self._lock:
             if self._closed:
                 raise CancelledError("the run was stopped")
-            process = self._process = self._process or _Process(self.device.name)
+            process = self._process = self._process or _take_spare() or _Process()
         try:
-            return cast(Result, process.call(function, args, timeout, progress_resets))
+            return cast(Result, process.call(self.device.name, function, args, timeout, progress_resets))
         except BaseException as error:
             if isinstance(error, WorkerCrashedError | WorkerTimeoutError) or not isinstance(error, Exception):
                 self.stop()
@@ -83,34 +86,61 @@ class Worker:
             process.kill()
 
 
+_spares: list["_Process"] = []
+
+
+@contextlib.contextmanager
+def spare_worker(modules: Sequence[str]) -> Iterator[None]:
+    """Starts a process that imports `modules` beside the caller's work. The first Worker to need one takes it."""
+    if _spares:
+        yield
+        return
+    spare = _Process(modules)
+    _spares.append(spare)
+    try:
+        yield
+    finally:
+        if unused := _take_spare():
+            unused.kill()
+
+
+def _take_spare() -> "_Process | None":
+    with contextlib.suppress(IndexError):
+        return _spares.pop()
+    return None
+
+
 class _Process:
-    def __init__(self, device: str) -> None:
-        self._device = device
+    def __init__(self, modules: Sequence[str] = ()) -> None:
         # Read as torch loads. Its threads would spin between calls, which on a shared CPU took eight times as long.
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         # Libraries print freely. Their output goes to a file, which is read only to explain a crash.
         self._output = tempfile.NamedTemporaryFile(prefix="layerproof-worker-", suffix=".log")  # noqa: SIM115
         updates, self._sender = SPAWN.Pipe(duplex=False)
-        self._pool = ProcessPool(1, initializer=_start, initargs=[self._output.name, self._sender], context=SPAWN)
+        self._pool = ProcessPool(
+            1, initializer=_start, initargs=[self._output.name, self._sender, modules], context=SPAWN
+        )
         self._pid: int | None = None
         self._awaited: Future[Any] = Future()
         self._killed = False
         self._lock = threading.Lock()
         self._last_progress = 0.0
+        self._ready = self._schedule(os.getpid)
         threading.Thread(target=self._relay, args=[updates], daemon=True).start()
 
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...], timeout: float | None, resets: bool) -> Any:
+    def call(
+        self, device: str, function: Callable[..., Any], args: tuple[Any, ...], timeout: float | None, resets: bool
+    ) -> Any:
         try:
-            if self._pid is None:  # starting up is not counted against the first call's time
-                self._pid = self._schedule(os.getpid).result()
-            future = self._schedule(_run, self._device, function, args)
+            self._pid = self._ready.result()  # starting up is not counted against the first call's time
+            future = self._schedule(_run, device, function, args)
             return self._await_while_progressing(future, timeout) if resets and timeout else future.result(timeout)
         except TimeoutError:
             awaited = "progress" if resets else "answer"
-            raise WorkerTimeoutError(f"no {awaited} from {self._device} within {timeout:g} s") from None
+            raise WorkerTimeoutError(f"no {awaited} from {device} within {timeout:g} s") from None
         except ProcessExpired as error:
             cause = signal.Signals(-error.exitcode).name if error.exitcode < 0 else f"exit code {error.exitcode}"
-            crash = WorkerCrashedError(f"the worker process on {self._device} died ({cause})")
+            crash = WorkerCrashedError(f"the worker process on {device} died ({cause})")
             crash.add_note(Path(self._output.name).read_text(errors="replace")[-4000:])
             raise crash from None
 
@@ -153,16 +183,19 @@ class _Process:
 _lifetime = contextlib.ExitStack()
 
 
-def _start(output: str, updates: Connection) -> None:
+def _start(output: str, updates: Connection, modules: Sequence[str]) -> None:
     with Path(output).open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     faulthandler.enable()
     sys.setswitchinterval(SWITCH_SECONDS)
-    gc.freeze()  # what torch has imported, or each full collection would stall the device to walk it
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak with a warning
     _lifetime.enter_context(progress.listening(updates.send))
     threading.Thread(target=_die_with_parent, args=[output], daemon=True).start()
+    with gc_paused(), contextlib.suppress(Exception):  # the call that needs a module will say what is wrong with it
+        for module in ("torch", *modules):
+            import_module(module)
+    gc.freeze()  # what has been imported, or each full collection would stall the device to walk it
 
 
 def _die_with_parent(output: str) -> None:
@@ -175,6 +208,8 @@ def _die_with_parent(output: str) -> None:
 
 
 def _run(name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    import torch
+
     device = torch.device(name)
     try:
         if device.type == "cuda":
@@ -188,11 +223,13 @@ def _run(name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         raise unforeseen from None
     finally:
         if device.type == "cuda":
-            _require_valid_context(device)
+            _require_valid_context(name)
 
 
-def _require_valid_context(device: torch.device) -> None:
+def _require_valid_context(device: str) -> None:
     """CUDA errors are sticky and surface late; this pins one on the call that caused it."""
+    import torch
+
     try:
         torch.cuda.synchronize(device)
     except RuntimeError as error:

@@ -15,7 +15,7 @@ from layerproof.core.identity import ModelIdentity
 from layerproof.core.stages import Stage, Work
 from layerproof.device import waiting
 from layerproof.pipeline.results import Results, conclude, skipped, unfinished
-from layerproof.pipeline.skipping import ask_if_it_streams, package_of, result_without_running
+from layerproof.pipeline.skipping import ask_if_it_streams, package_of, result_without_running, wanted_stages
 from layerproof.report.assembly import assemble
 from layerproof.report.files import remove_report, require_writable
 from layerproof.report.record import Environment, Outcome, Report
@@ -35,14 +35,13 @@ class Run:
         """Refuses an `--out` or a device that cannot be used, before any work. Removes an earlier report."""
         remove_report(settings.out)
         require_writable(settings.out)
-        wanted = {needed for stage in settings.stages for needed in (stage, *stage.inputs)}
         self.settings, self.model = settings, model
-        self.stages = [stage for stage in offered if stage in wanted]
+        self.stages = [stage for stage in offered if stage in wanted_stages(settings)]
         python = settings.engine.python
         if Stage.ENGINE in self.stages and python is not None and not shutil.which(python):
             raise UsageError(f"{python} is not a program. Give --engine-python the path of your vLLM's Python.")
         self._offered = offered
-        self._started = time.monotonic()
+        self._started = waiting.command_started.get() or time.monotonic()
         self._environment = _environment(settings.device if any(stage.uses_device for stage in self.stages) else None)
 
     def stage(

@@ -18,6 +18,14 @@ log = logging.getLogger(__name__)
 _importing = threading.Lock()
 
 
+def wanted_stages(settings: Settings) -> set[Stage]:
+    """Those asked for, and what they require. Originals can be deleted only once there are shards."""
+    asked = {*settings.stages}
+    if settings.storage.delete_original and Stage.PROJECTIONS in asked:
+        asked.add(Stage.SHARD)
+    return asked.union(*(stage.requires for stage in asked))
+
+
 def package_of(stage: Stage) -> ModuleType:
     """Imported only when it is needed, so that `inspect` does not wait for torch."""
     with _importing:
@@ -87,4 +95,4 @@ def _without_input(stage: Stage, settings: Settings, needed: StageResult) -> Sta
 
 
 def _shards_are_only_streamed(settings: Settings) -> bool:
-    return all(stage.work is Work.MODEL for stage in settings.stages if Stage.SHARD in (stage, *stage.inputs))
+    return all(stage.work is Work.MODEL for stage in settings.stages if Stage.SHARD in (stage, *stage.requires))

@@ -1,8 +1,9 @@
 """The `shard` stage: writes one file a module in AirLLM's layout, each byte-equal to the original tensors."""
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from layerproof.checkpoint.description import Checkpoint
@@ -14,6 +15,9 @@ from layerproof.io.parallel import each
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
+from layerproof.stages.projections import MeasureLayers
+from layerproof.stages.projections.early import EarlyMeasurement
+from layerproof.stages.shard.batches import batch_bytes, in_batches
 from layerproof.store.delete_originals import OriginalsDeleter
 from layerproof.store.digests import THREADS, tensors_of
 from layerproof.store.disk import require_room, writing
@@ -40,36 +44,63 @@ class ShardMetrics(Metrics, frozen=True):
     pruned_bytes: int | None = None  # with storage.budget_gb
 
 
-def run(context: Context) -> tuple[Outcome, Context]:
-    checkpoint = context.checkpoint
-    assert checkpoint is not None
-    outcome, shards = shard(checkpoint, context.settings)
+def run(context: Context, measure_layers: MeasureLayers | None = None) -> tuple[Outcome, Context]:
+    """Given `measure_layers`, it also measures all but the last batch of a checkpoint too large for the page cache."""
+    assert context.checkpoint is not None
+    checkpoint = following_stubs(context.checkpoint)  # an earlier try may have deleted some originals
+    limit, early = batch_bytes(_size(checkpoint), _size(context.source)), None
+    if measure_layers and _size(checkpoint) > limit:
+        early = EarlyMeasurement(replace(context, checkpoint=checkpoint), measure_layers)
+        outcome, shards = shard(checkpoint, context.settings, limit, early.measure)
+    else:
+        outcome, shards = shard(checkpoint, context.settings)
     if isinstance(checkpoint.files, DownloadedFiles) and checkpoint.files.stubs:
         checkpoint = replace(shards, damage=checkpoint.damage)  # its originals are gone, and loaders go by the folder
-    return outcome, replace(context, checkpoint=checkpoint.with_digests(shards.digests), shards=shards)
+    checkpoint = checkpoint.with_digests(shards.digests)
+    return outcome, replace(context, checkpoint=checkpoint, shards=shards, measured=early.results if early else ())
 
 
-def shard(checkpoint: Checkpoint, settings: Settings) -> tuple[Outcome, Checkpoint]:
-    checkpoint = following_stubs(checkpoint)  # an earlier try may have deleted some originals
+def shard(
+    checkpoint: Checkpoint,
+    settings: Settings,
+    batch_limit: float = math.inf,
+    between_batches: Callable[[Mapping[str, str]], None] = lambda _: None,
+) -> tuple[Outcome, Checkpoint]:
+    """`between_batches` is given the digests of the modules just written, before their originals are deleted."""
+    checkpoint = following_stubs(checkpoint)
     layouts = {module: lay_out(tensors_of(checkpoint, module)) for module in checkpoint.modules}
     deleter = OriginalsDeleter(checkpoint, layouts) if settings.storage.delete_original else None
+    *batches, last = in_batches(_sizes_in_file_order(layouts), batch_limit)
     with writing(area("shards")), drafting(checkpoint) as draft:
-        store = ShardStore()
-        _require_room(checkpoint, store, layouts, deleter)
+        store, stored = ShardStore(), dict[str, StoredShard]()
+        _require_room(checkpoint, store, layouts, deleter, max((sum(batch.values()) for batch in batches), default=0))
 
-        def write(module: str, advance: Advance) -> StoredShard:
-            path = draft / shard_name(module)
-            stored = store.put(layouts[module], path, max(THREADS // MODULES_AT_ONCE, 1), advance)
+        def write(module: str, advance: Advance) -> None:
+            path, threads = draft / shard_name(module), max(THREADS // MODULES_AT_ONCE, 1)
+            stored[module] = store.put(layouts[module], path, threads, advance)
+
+        def delete(module: str, advance: Advance) -> None:
             if deleter is not None:
-                deleter.shard_done(module, path, stored.digest, advance)
-            return stored
+                deleter.shard_done(module, draft / shard_name(module), stored[module].digest, advance)
 
-        stored = dict(each("shard", _sizes_in_file_order(layouts), write, MODULES_AT_ONCE))
+        def write_and_delete(module: str, advance: Advance) -> None:
+            write(module, advance)
+            delete(module, advance)
+
+        for batch in batches:
+            each("shard", batch, write, MODULES_AT_ONCE)
+            between_batches({module: stored[module].digest for module in batch})
+            each("delete originals", batch if deleter else {}, delete, MODULES_AT_ONCE)
+        each("shard", last, write_and_delete, MODULES_AT_ONCE)
         hashed = checkpoint.with_digests({module: stored[module].digest for module in layouts})
         shards = publish(hashed, layouts, draft, code=settings.trust_remote_code)
     budget_gb = settings.storage.budget_gb
     pruned_bytes = None if budget_gb is None else prune(int(budget_gb * GB)).freed_bytes
     return _outcome(checkpoint, shards, stored, deleter, pruned_bytes), shards
+
+
+def _size(checkpoint: Checkpoint | None) -> int:
+    return sum(tensor.length for tensor in checkpoint.tensors.values()) if checkpoint else 0
 
 
 def _sizes_in_file_order(layouts: Mapping[str, Layout]) -> dict[str, int]:
@@ -82,12 +113,16 @@ def _sizes_in_file_order(layouts: Mapping[str, Layout]) -> dict[str, int]:
 
 
 def _require_room(
-    checkpoint: Checkpoint, store: ShardStore, layouts: Mapping[str, Layout], deleter: OriginalsDeleter | None
+    checkpoint: Checkpoint,
+    store: ShardStore,
+    layouts: Mapping[str, Layout],
+    deleter: OriginalsDeleter | None,
+    batch: int,
 ) -> None:
     sizes = [layout.size for layout in layouts.values() if not store.may_hold(layout)]
     needed = sum(sizes)
     if sizes and deleter is not None and deleter.sizes:
-        on_disk_twice = MODULES_AT_ONCE * max(sizes) + 2 * max(deleter.sizes)
+        on_disk_twice = max(MODULES_AT_ONCE * max(sizes), batch) + 2 * max(deleter.sizes)
         needed = min(needed, max(needed - sum(deleter.sizes), 0) + on_disk_twice)
     could_delete = deleter is None and isinstance(checkpoint.files, DownloadedFiles)
     require_room(
