@@ -28,7 +28,7 @@ from layerproof.core import progress
 from layerproof.formats.nvfp4.format import MAGNITUDES
 from layerproof.pipeline.commands import check
 from layerproof.report.record import StageSummary
-from layerproof.service.connection import connected
+from layerproof.service.connection import server_for_command
 from layerproof.settings import load_settings
 from layerproof.stages.shard import shard
 from layerproof.store.home import area
@@ -87,7 +87,7 @@ def timed_flow(model: Path, warm_up: Path, *, cold: bool = False, **overrides: A
     from layerproof.flows.supervision import result_of
     from layerproof.flows.validate import validate_checkpoint
 
-    settings = load_settings(None, {"device": DEVICE, "stages": "projections"} | overrides)
+    settings = load_settings(None, {"device": DEVICE, "stages": "shard,projections"} | overrides)
     shutil.rmtree(area("results"))
     source = settings.source and f"{warm_up}-source"
     start_up = check(str(warm_up), settings.model_copy(update={"source": source})).seconds
@@ -139,7 +139,7 @@ def main() -> None:
         layer_files = shard_files()
         syncing = threading.Thread(target=os.sync)  # so that no timing competes with writing back
         syncing.start()
-        with connected(preload="layerproof.flows.validate"):
+        with server_for_command(preload="layerproof.flows.validate"):
             syncing.join()
             plain_loop(warm_up.glob("*.safetensors"))
             plain = plain_loop(files)
