@@ -4,3 +4,5 @@ projections:
   kernel_experts: all
 generation:
   max_new_tokens: 64
+quality:
+  context: 16384

@@ -59,7 +59,6 @@ def test_a_stage_that_cannot_finish_exits_3(prefect_server, monkeypatch, capsys)
         (["/no/such/folder"], "/no/such/folder"),
         ([SOURCE, "--source", "/no/such/source"], "--source"),
         ([SOURCE, "--stages", "sharding"], "stages"),
-        ([SOURCE, "--stages", "quality"], "--source"),
         ([SOURCE, "--config", "quik"], "quick"),
         ([SOURCE, "--device", "cuda:99"], "cuda:99"),
         ([SOURCE, "--out", SOURCE / "config.json" / "out"], "--out"),

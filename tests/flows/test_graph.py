@@ -120,16 +120,8 @@ def test_stages_adds_inputs_and_runs_nothing_else(validate, stubbed_stages):
     assert {"shard", "projections", "generation"} < {each.what for each in run.report.not_checked}
 
 
-def test_quality_without_a_source_is_skipped_and_no_obstacle(validate, stubbed_stages):
-    run = validate(MODEL, stages="generation,quality")
-
-    assert run.state.is_completed()
-    assert run.statuses["quality"] == "skipped"
-    assert "--source" in run.stage("quality").reason
-
-
-def test_a_run_with_nothing_that_applies_is_no_pass(validate):
-    assert validate(MODEL, stages="quality").state.name == "Misuse"
+def test_quality_runs_without_a_source(validate, stubbed_stages):
+    assert validate(MODEL, stages="quality").statuses["quality"] == "passed"
 
 
 @pytest.mark.parametrize("keep_going", [False, True])

@@ -71,9 +71,8 @@ def test_a_stage_brings_its_inputs_and_the_rest_are_listed_as_not_checked(pipeli
     assert {each.what for each in pipeline.report.not_checked} == set(Stage) - set(pipeline.called)
 
 
-def test_quality_needs_a_source(pipeline):
-    assert (pipeline.run(source=None), pipeline.statuses["quality"]) == ("pass", "skipped")
-    assert "--source" in pipeline.reasons["quality"]
+def test_quality_needs_no_source(pipeline):
+    assert (pipeline.run(source=None), pipeline.statuses["quality"]) == ("pass", "passed")
 
 
 @pytest.mark.parametrize("stage", ["structure", "projections", "mla"])

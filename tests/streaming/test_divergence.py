@@ -1,7 +1,11 @@
 import pytest
 import torch
 
-from layerproof.streaming.divergence import measure_divergence
+from layerproof.streaming.divergence import Scores, measure_divergence, score_logits
+
+
+def divergence(source, logits, truth):
+    return measure_divergence(Scores(*score_logits(source, logits, truth).double().numpy()))
 
 
 def test_the_figures_are_torchs_own():
@@ -9,7 +13,7 @@ def test_the_figures_are_torchs_own():
     source, truth = torch.randn(300, 50), torch.randint(50, (300,))
     logits = source + torch.randn(300, 50)
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (source, logits)))
-    found = measure_divergence(source, logits, truth)
+    found = divergence(source, logits, truth)
     assert found.mean_kl.value == pytest.approx(kl.mean().item(), rel=1e-4)
     assert found.p99_kl.value == pytest.approx(kl.quantile(0.99).item(), rel=1e-4)
     assert found.top1_agreement.value == pytest.approx((source.argmax(1) == logits.argmax(1)).float().mean().item())
@@ -20,6 +24,6 @@ def test_the_figures_are_torchs_own():
 def test_tokens_that_repeat_their_neighbours_do_not_shrink_the_error():
     torch.manual_seed(0)
     source, logits, truth = torch.randn(32, 50), torch.randn(32, 50), torch.randint(50, (32,))
-    alike = measure_divergence(*(rows.repeat_interleave(32, 0) for rows in (source, logits, truth)))
+    alike = divergence(*(rows.repeat_interleave(32, 0) for rows in (source, logits, truth)))
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (source, logits)))
     assert alike.mean_kl.error == pytest.approx(kl.std().item() / 32**0.5, rel=0.25)

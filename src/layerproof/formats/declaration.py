@@ -24,7 +24,7 @@ class Scheme(NamedTuple):
     algorithm: str = ""  # ModelOpt's quant_algo
     tile: tuple[int, int] | None = None  # the rows and columns under one FP8 scale
     global_scale: bool = True  # False if NVFP4 weights are declared to have none
-    dynamic_inputs: bool = False  # its inputs are rounded to NVFP4 with a global scale that is measured at run time
+    dynamic_inputs: bool = False  # its inputs are quantised with a scale that is measured at run time
 
 
 PLAIN = Scheme(Format.PLAIN)
@@ -94,7 +94,8 @@ def _group(name: str, group: Any) -> tuple[NameList, Scheme]:
     otherwise = Format.UNSUPPORTED if weights else Format.PLAIN
     format = max(fitting, key=lambda format: len(format.spec.config_group), default=otherwise)
     static = bool(inputs) and inputs.get("dynamic") is not True  # "local" still has a stored global scale
-    return NameList(names_in(group, "targets")), Scheme(format, static, size, tile=fp8_tile(weights))
+    scheme = Scheme(format, static, size, tile=fp8_tile(weights), dynamic_inputs=bool(inputs) and not static)
+    return NameList(names_in(group, "targets")), scheme
 
 
 def fp8_tile(table: Mapping[str, Any]) -> tuple[int, int] | None:

@@ -16,8 +16,6 @@ CONNECT_SECONDS = 10  # a head node accepts at once; this allows for a few lost 
 
 def preflight(settings: Settings) -> None:
     """Imports torch only for the settings that need it."""
-    if set(settings.stages) == {Stage.QUALITY} and settings.source is None:
-        raise UsageError("The only stage asked for is quality, which needs a model to compare with. Give --source.")
     if settings.flow.ray_address is not None:
         _require_ray(settings.flow.ray_address, settings.device)
     if settings.device.startswith("cuda"):

@@ -44,6 +44,7 @@ from layerproof.report.summaries import (
     tensors_to_list,
     worst_layers,
 )
+from layerproof.report.ways import ways_of_serving
 from layerproof.report.wording import counted, duration, figure, flattened, format_value, moment
 
 REPEATS_SHOWN = 3
@@ -260,11 +261,12 @@ def generation(report: Report) -> ReportSection | None:
 
 def quality(report: Report) -> ReportSection | None:
     """What quantisation cost, and in which layers."""
-    if not report.drift:
+    blocks = ways_of_serving(report)
+    if worst := worst_layers(report.drift)[:LAYERS_NAMED]:
+        named = ", ".join(f"layer {layer.layer} ({figure(layer.own_error, '.1%')})" for layer in worst)
+        blocks.append(Picture(drift_chart(report.drift), f"The largest own errors: {named}."))
+    if not blocks:
         return None
-    worst = worst_layers(report.drift)[:LAYERS_NAMED]
-    named = ", ".join(f"layer {layer.layer} ({figure(layer.own_error, '.1%')})" for layer in worst)
-    blocks: list[Block] = [Picture(drift_chart(report.drift), f"The largest own errors: {named}.")]
     if report.advice is not None:
         blocks += advice_section(report.advice)
     if measured := _stage_metrics(report, Stage.QUALITY):
@@ -292,6 +294,7 @@ def _stage_metrics(report: Report, name: Stage) -> list[Block]:
     values: list[list[Inline]] = []
     lists: list[Block] = []
     metrics = dict(flattened(stage.metrics if stage else {}))
+    metrics.pop("ways", None)  # which have tables of their own
     standard_errors = {key: metrics.pop(f"{key}_se") for key in list(metrics) if f"{key}_se" in metrics}
     for key, value in metrics.items():
         if isinstance(value, list) and (records := [item for item in value if isinstance(item, dict) and item]):

@@ -11,6 +11,7 @@ from layerproof.core.stages import KERNEL_STAGES, Stage
 from layerproof.report.details import GeneratedText, KernelCase, LayerDrift
 from layerproof.report.ranking import KERNEL_TOLERANCE, SQNR, nan_as_worst
 from layerproof.report.record import Report, StageSummary
+from layerproof.report.ways import summarise_ways
 from layerproof.report.wording import counted, duration
 
 TENSORS_SHOWN = 3  # of a finding's ten
@@ -61,8 +62,10 @@ def summarise_stage(report: Report, stage: Stage) -> str:
         parts.append(_summarise_projections(report))
     elif stage == Stage.GENERATION and report.texts:
         parts.insert(0, _summarise_texts(report.texts))
-    elif stage == Stage.QUALITY and report.drift:
-        parts.append(f"worst layer {worst_layers(report.drift)[0].layer}")
+    elif stage == Stage.QUALITY:
+        parts = summarise_ways(report) or parts
+        parts += [f"worst layer {layer.layer}" for layer in worst_layers(report.drift)[:1]]
+        parts += ["reused"] * bool(report.metric(stage, "reused"))
     return ", ".join(parts)
 
 

@@ -117,8 +117,10 @@ class GenerationSettings(Section):
 class QualitySettings(Section):
     text: LocalPath | None = None
     """A UTF-8 file to measure on, in place of the built-in prose, code, chat and numbers."""
-    tokens: Annotated[int, Field(ge=64)] = 1024
-    """The most tokens to measure on. A longer text is sampled evenly."""
+    tokens: Annotated[int, Field(ge=64)] | None = None
+    """The most tokens to measure on: by default one context's, and at least 1,024. A longer text is sampled evenly."""
+    context: Annotated[int, Field(ge=64)] | None = None
+    """The context to measure at, up to the model's own: by default 4,096 tokens on a GPU and 1,024 on a CPU."""
     max_kl: PositiveFloat = 1.0
     """The highest mean KL divergence from the source that passes, in nats. Healthy NVFP4 stays under 0.5."""
     max_layer_error: PositiveFloat = 0.5

@@ -1,7 +1,6 @@
-"""The two ways in which a model is run: greedy generation, and a teacher-forced pass over a text."""
+"""Greedy generation, traced so that two runs can be compared."""
 
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,11 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig
 
 from layerproof.core import progress
-from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.skeleton import HFModel, hidden_state
 
 # Not cuDNN's, which builds a plan for every new length and so for every token.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Trace(NamedTuple):
@@ -57,7 +55,7 @@ def generate(
         traces.append(Trace(len(logits), name, torch.stack(sums)))
         advance(1)
 
-    with ExitStack() as stack, torch.no_grad(), sdpa_kernel(_ATTENTION):
+    with ExitStack() as stack, torch.no_grad(), sdpa_kernel(ATTENTION):
         advance = stack.enter_context(progress.track(label, steps * len(traced)))
         stack.enter_context(model.register_forward_hook(keep_logits))
         for name in traced:
@@ -68,41 +66,3 @@ def generate(
     sums = torch.stack([trace.sums for trace in traces]).cpu()
     traces = [trace._replace(sums=on_host) for trace, on_host in zip(traces, sums, strict=True)]
     return Generation(tokens, torch.stack(logits, dim=1), traces, seconds)
-
-
-# Runs the layer that is loaded on another hidden state, with its other arguments as they are.
-Rerun = Callable[[torch.Tensor], torch.Tensor]
-
-
-def teacher_forced_pass(
-    streamed: StreamedModel,
-    windows: torch.Tensor,
-    label: str,
-    before: Callable[[int, torch.Tensor, Rerun], None] = lambda *_: None,
-    after: Callable[[int, torch.Tensor], None] = lambda *_: None,
-) -> torch.Tensor:
-    """The logits that predict `windows[:, 1:]`, as [tokens, vocabulary] on the host. Each layer is read once.
-
-    `before` and `after` are given each layer's number with its input and its output.
-    """
-
-    def enter(number: int, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        def rerun(hidden: torch.Tensor) -> torch.Tensor:
-            if args:
-                return hidden_state(layer.forward(hidden, *args[1:], **kwargs))
-            return hidden_state(layer.forward(**kwargs | {"hidden_states": hidden}))
-
-        before(number, args[0] if args else kwargs["hidden_states"], rerun)
-
-    def leave(number: int, layer: Any, args: Any, output: Any) -> None:
-        after(number, hidden_state(output))
-        advance(1)
-
-    with ExitStack() as stack, torch.no_grad():
-        advance = stack.enter_context(progress.track(label, len(streamed.plan.layers)))
-        for number, path in enumerate(streamed.plan.layers):
-            layer = streamed.model.get_submodule(path)
-            stack.enter_context(layer.register_forward_pre_hook(partial(enter, number), with_kwargs=True))
-            stack.enter_context(layer.register_forward_hook(partial(leave, number)))
-        logits: torch.Tensor = streamed(input_ids=windows[:, :-1].to(streamed.loader.device), use_cache=False).logits
-    return logits.flatten(0, 1).cpu()

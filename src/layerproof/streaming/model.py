@@ -51,6 +51,7 @@ class StreamedModel(AirLLMBaseModel):
         self.layer_names = [*plan.layers, *filter(None, [plan.head])]
         self.loader = WeightLoader(device, pinned_budget)
         self.weight_hook: WeightHook | None = None
+        self.loops = True  # whether the first layer follows the head, as in generation. If not, the head is kept.
         self._ran: set[Binding] = set()
         self._window, self._prefetcher = window, Prefetcher(self.loader)
         self._layer_groups: list[TensorGroup] = []
@@ -112,6 +113,8 @@ class StreamedModel(AirLLMBaseModel):
         """This layer and those to read ahead. After the head comes the first layer again, for the next token."""
         count = len(self._layer_groups)
         coming = [self._layer_groups[(idx + ahead) % count] for ahead in range(min(MAX_LAYERS_HELD, max(count - 1, 2)))]
+        if not self.loops:
+            coming = self._layer_groups[min(idx, count - 1) :][:MAX_LAYERS_HELD]
         fitting = sum(total <= self._window for total in accumulate(group.bytes for group in coming))
         return coming[: max(fitting, 2)] if self._window else []
 

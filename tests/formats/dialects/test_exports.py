@@ -153,9 +153,10 @@ def test_torchao_may_declare_that_it_has_no_global_scales(fixture):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fixture", ["llama-torchao"], indirect=True)
-def test_quality_says_that_it_does_not_round_dynamic_activations(fixture):
+def test_quality_rounds_dynamic_activations(fixture):
     fixture.config["quantization_config"]["quant_type"]["default"]["_type"] = "NVFP4DynamicActivationNVFP4WeightConfig"
-    assert "quality with 4-bit activations" in [each.what for each in quality_of(written(fixture), SOURCE).not_checked]
+    outcome = quality_of(written(fixture), SOURCE)
+    assert outcome.not_checked == [] and 2 * outcome.metrics.mean_kl < outcome.metrics.w4a4_mean_kl < 0.05
 
 
 DOWN = "model.layers.1.mlp.down_proj"

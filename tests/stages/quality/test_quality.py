@@ -135,8 +135,8 @@ def test_the_sources_side_is_reused_until_it_or_the_cache_changes(tmp_path, home
     source = copy_of("llama-bf16", tmp_path)
     first, second = (quality_of(CHECKPOINTS / "llama-ct-a16", source).metrics.as_tree() for _ in range(2))
     assert second == first | {"source_reused": True} != first
-    [logits] = home.rglob("logits.safetensors")
-    logits.write_bytes(logits.read_bytes()[:-64] + bytes(64))
+    [final] = home.rglob("final.safetensors")
+    final.write_bytes(final.read_bytes()[:-64] + bytes(64))
     assert quality_of(CHECKPOINTS / "llama-ct-a16", source).metrics.as_tree() == first
     rewrite(source, lambda tensors: tensors["model.norm.weight"].mul_(2))
     assert quality_of(CHECKPOINTS / "llama-ct-a16", source).metrics.mean_kl > 10 * first["mean_kl"]
@@ -161,6 +161,6 @@ def test_a_text_that_will_not_do_is_misuse(content, said, tmp_path):
 
 
 def test_windows_span_a_long_text():
-    windows = cut_windows(list(range(10_000)), [-1], 1000, 4096)
-    assert [(len(window), window[0]) for window in windows] == [(251, -1)] * 4
+    windows = cut_windows(list(range(10_000)), [-1], 1100, 256)
+    assert [(len(window), window[0]) for window in windows] == [(257, -1)] * 4
     assert (windows[0][1], windows[-1][-1]) == (0, 9999)

@@ -47,7 +47,8 @@ def test_without_room_to_prefetch_the_figures_are_the_same(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Prefetcher, "hold", hold_nothing)
         capped = quality_of(*MODELS, max_vram_gb=2).metrics.as_tree()
-    assert quality_of(*MODELS).metrics.as_tree() == capped | {"source_reused": True} != capped
+    roomy = quality_of(*MODELS).metrics.as_tree()
+    assert roomy.keys() - capped.keys() == {"noise_floor_kl", "noise_floor_kl_se"} and roomy | capped == roomy
 
 
 @pytest.mark.parametrize(("cap", "said"), [(2, "under --max-vram-gb 2"), (None, "too little free memory")])

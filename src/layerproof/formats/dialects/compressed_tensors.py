@@ -23,6 +23,7 @@ def _read(file: str, table: Mapping[str, Any]) -> Declaration:
         excluded,
         classes.get("Linear", others),
         groups=groups,
+        kv_cache="FP8" if table.get("kv_cache_scheme") else None,  # the only one that engines take from it
         fp8_suffix="weight_scale",
         status=typed(table, "quantization_status", str),
         rotations=list(_rotations(table)),

@@ -1,76 +1,62 @@
-"""How far are the model's predictions from its source's, and which layers add the error?"""
+"""How well does the model predict as it will be served, how far is that from its source, and what adds the error?"""
 
 from pathlib import Path
 
 import torch
 
 from layerproof.checkpoint.description import Checkpoint
-from layerproof.core.records import FiniteOrNull, Metrics, Record
+from layerproof.device.inventory import devices
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
+from layerproof.stages.quality.content import content_of, with_all_digests
+from layerproof.stages.quality.metrics import QualityMetrics
 from layerproof.stages.quality.text import read_text
+from layerproof.store.cache import cache_key, cached
 from layerproof.store.home import area
 from layerproof.streaming.watchdog import call_with_watchdog
 
 
-class WorstInputScale(Record):
-    name: str
-    clipped: float
-    flushed: float
-    overshoot: float
-
-
-class QualityMetrics(Metrics, frozen=True):
-    """`*_se` is a standard error. `w4a4_*` is with quantised activations, if there are input scales."""
-
-    tokens: int
-    source_reused: bool
-    worst_layers: list[str]
-    mean_kl: FiniteOrNull
-    mean_kl_se: FiniteOrNull
-    p99_kl: FiniteOrNull
-    p99_kl_se: FiniteOrNull
-    top1_agreement: FiniteOrNull
-    top1_agreement_se: FiniteOrNull
-    perplexity: FiniteOrNull
-    perplexity_se: FiniteOrNull
-    source_perplexity: FiniteOrNull
-    source_perplexity_se: FiniteOrNull
-    w4a4_mean_kl: FiniteOrNull | None = None
-    w4a4_mean_kl_se: FiniteOrNull | None = None
-    w4a4_p99_kl: FiniteOrNull | None = None
-    w4a4_p99_kl_se: FiniteOrNull | None = None
-    w4a4_top1_agreement: FiniteOrNull | None = None
-    w4a4_top1_agreement_se: FiniteOrNull | None = None
-    w4a4_perplexity: FiniteOrNull | None = None
-    w4a4_perplexity_se: FiniteOrNull | None = None
-    input_scales_measured: int | None = None
-    inputs_clipped: float | None = None  # shares of all inputs
-    inputs_flushed: float | None = None
-    worst_input_scales: list[WorstInputScale] | None = None
-    experts_unreached: int | None = None
-    first_experts_unreached: list[str] | None = None
-    peak_vram_gb: float | None = None
-
-
-def skip_reason(settings: Settings) -> str | None:
-    return "there is no model to compare with (give --source)" if settings.source is None else None
+class QualityOutcome(Outcome):
+    metrics: QualityMetrics
+    lacked_memory: bool = False  # so that another run may measure more
 
 
 def run(context: Context) -> tuple[Outcome, Context]:
-    assert context.shards is not None and context.source is not None
+    assert context.shards is not None
     return check_quality(context.shards, context.source, context.settings), context
 
 
-def check_quality(shards: Checkpoint, source: Checkpoint, settings: Settings) -> Outcome:
+def check_quality(shards: Checkpoint, source: Checkpoint | None, settings: Settings) -> QualityOutcome:
+    """An unchanged rerun starts no worker."""
     text, timeout = read_text(settings.quality), ("quality.timeout_seconds", settings.quality.timeout_seconds)
-    return call_with_watchdog(settings.device, *timeout, _quality, shards, source, text, area("results"), settings)
+    shards, source = with_all_digests(shards), source and with_all_digests(source)
+    key = cache_key(
+        "quality",
+        [content_of(each) for each in (shards, source) if each],
+        text,
+        settings.quality.model_dump(mode="json", exclude={"text", "timeout_seconds"}),
+        settings.model_dump(mode="json", include={"targets", "max_vram_gb", "trust_remote_code"}),
+        sorted({device.kind for device in devices(settings.device)}),
+    )
+
+    def measure() -> QualityOutcome:
+        return call_with_watchdog(settings.device, *timeout, _quality, shards, source, text, area("results"), settings)
+
+    outcome, reused = cached(key, QualityOutcome, measure, keep=_can_be_kept)
+    if reused:
+        outcome.metrics = outcome.metrics.model_copy(update={"reused": True, "source_reused": source and True})
+    return outcome
+
+
+def _can_be_kept(outcome: QualityOutcome) -> bool:
+    """A finding's further tensors would not be written with it."""
+    return not outcome.lacked_memory and not any(finding.other_tensors for finding in outcome.findings)
 
 
 def _quality(
-    device: torch.device, shards: Checkpoint, source: Checkpoint, text: str, cache: Path, settings: Settings
-) -> Outcome:
+    device: torch.device, shards: Checkpoint, source: Checkpoint | None, text: str, cache: Path, settings: Settings
+) -> QualityOutcome:
     from layerproof.stages.quality.check import evaluate_quality  # only the worker imports transformers
 
     return evaluate_quality(device, shards, source, text, cache, settings)

@@ -1,178 +1,197 @@
-"""The passes over the text: the source's, cached on disk, then the checkpoint's as Hopper and Blackwell serve it."""
+"""Runs the source and the checkpoint over the text, within the cap on GPU memory. Each is read once."""
 
-import contextlib
-import os
-import shutil
-import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
-from safetensors.torch import load_file, save_file
 
-from layerproof.checkpoint.description import CONFIG, Checkpoint
-from layerproof.checkpoint.opening import open_folder
-from layerproof.checkpoint.selection import companions
+from layerproof.checkpoint.description import Checkpoint
 from layerproof.core.errors import CannotRunError
-from layerproof.formats.declaration import BadDeclarationError, Scheme
-from layerproof.formats.dialects import read_declaration
-from layerproof.formats.patterns import BadPatternError
-from layerproof.formats.weight import Format, Weight
-from layerproof.models.names import role_of
-from layerproof.report.details import LayerDrift
-from layerproof.stages.quality.input_scales import Activations, InputStats, Mode
+from layerproof.core.units import GB
+from layerproof.settings import Settings
+from layerproof.stages.quality.content import content_of, with_all_digests
+from layerproof.stages.quality.drift import Drift, first_tokens, first_windows
+from layerproof.stages.quality.ranges import Ranges, RangeStats
+from layerproof.stages.quality.source_pass import SourcePass, kept_pass
+from layerproof.stages.quality.text import SHORT_CONTEXT
 from layerproof.store.cache import cache_key
-from layerproof.store.digests import digest
-from layerproof.streaming.divergence import Divergence, measure_divergence
-from layerproof.streaming.forward import Rerun, teacher_forced_pass
+from layerproof.streaming.divergence import Scores, score
+from layerproof.streaming.emulation import WEIGHTS_ONLY, Emulation, Emulator, Observer, Quantisation
+from layerproof.streaming.memory import Result, run_within_cap
 from layerproof.streaming.model import StreamedModel
-from layerproof.streaming.plan import LoadPlan
+from layerproof.streaming.plan import LoadPlan, make_plan
+from layerproof.streaming.skeleton import CannotStreamError
+from layerproof.streaming.teacher_forcing import Pass, Predictions, teacher_forced
 
-KEPT = 4  # source passes, the most recently used; that of a 61-layer DeepSeek-V4 takes 4 GB
-_DIGEST = "digest"
-
-
-@dataclass(frozen=True)
-class SourcePass:
-    folder: Path
-    reused: bool
-
-    def hidden(self, layer: int, device: torch.device) -> torch.Tensor:
-        """What went into a layer, which is what came out of the one before."""
-        return self._load(f"hidden.{layer}").to(device)
-
-    def logits(self) -> torch.Tensor:
-        return self._load("logits")
-
-    def _load(self, name: str) -> torch.Tensor:
-        return load_file(self.folder / f"{name}.safetensors")[name]
+SHARED_SHARE = 0.25  # of the memory that may be used: for one layer's experts, while the passes take turns at it
+LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
 
-def source_key(source: Checkpoint, windows: torch.Tensor, device: torch.device, dtype: torch.dtype) -> str:
-    """The files are known by their inodes and times of change, which any write moves: hashing them is a whole pass."""
-    weights = {tensor.file for tensor in source.tensors.values()}  # in shards, once the originals are deleted
-    stats = (
-        Path(file).stat() for file in (*sorted(weights), *map(source.files.address, companions(source.files.sizes)))
-    )
-    files = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    return cache_key(source.id, files, windows.tolist(), kind, str(dtype))
-
-
-def source_pass(cache: Path, key: str, windows: torch.Tensor, stream: Callable[[], StreamedModel]) -> SourcePass:
-    passes = cache / "source-passes"
-    folder = passes / key
-    if _is_intact(folder):
-        os.utime(folder)
-        return SourcePass(folder, reused=True)
-    shutil.rmtree(folder, ignore_errors=True)
-    passes.mkdir(exist_ok=True)
-    _drop_oldest(passes)
-    with tempfile.TemporaryDirectory(dir=passes, ignore_cleanup_errors=True) as draft, stream() as streamed:
-        _record(streamed, windows, Path(draft))
-        with contextlib.suppress(OSError):  # another run has put the same there meanwhile
-            Path(draft).rename(folder)
-    return SourcePass(folder, reused=False)
-
-
-def _record(streamed: StreamedModel, windows: torch.Tensor, folder: Path) -> None:
-    def save(name: str, tensor: torch.Tensor) -> None:
-        save_file({name: tensor.cpu().contiguous()}, folder / f"{name}.safetensors")
-
-    logits = teacher_forced_pass(
-        streamed,
-        windows,
-        "quality: source",
-        before=lambda layer, hidden, _: save("hidden.0", hidden) if layer == 0 else None,
-        after=lambda layer, hidden: save(f"hidden.{layer + 1}", hidden),
-    )
-    if logits.isnan().any():
-        raise CannotRunError("the source's own logits hold NaN, so nothing can be held against it; check it by itself")
-    save("logits", logits)
-    (folder / _DIGEST).write_text(_digest(folder))
-
-
-def _is_intact(folder: Path) -> bool:
-    return (folder / _DIGEST).is_file() and (folder / _DIGEST).read_bytes() == _digest(folder).encode()
-
-
-def _digest(folder: Path) -> str:
-    return digest(open_folder(folder).tensors.values())
-
-
-def _drop_oldest(passes: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):  # another run is doing the same
-        for old in sorted(passes.iterdir(), key=lambda path: path.stat().st_mtime, reverse=True)[KEPT - 1 :]:
-            shutil.rmtree(old, ignore_errors=True)
+class NoRoomError(CannotRunError):
+    """The passes do not fit in the device's memory."""
 
 
 @dataclass(frozen=True)
-class SourceComparison:
-    weights_only: Divergence
-    with_activations: Divergence | None  # None if no input is quantised
-    drift: list[LayerDrift]
-    embedding_error: float  # of the first layer's input
-    inputs: list[InputStats]
+class Measured:
+    """The checkpoint's passes."""
+
+    scores: dict[Emulation, Scores]
+    source: SourcePass | None
+    drift: Drift | None
+    inputs: list[RangeStats]
+    cache: list[RangeStats]
+    cached_layers: set[str]  # those whose KV cache could be emulated
     not_run: tuple[str, ...]  # weights that the text never reached
 
 
-def scaled_weights(checkpoint: Checkpoint, plan: LoadPlan) -> set[str]:
-    """The NVFP4 matrices whose inputs an engine quantises. It drops a stray input scale under a weight-only config."""
-    return {
-        matrix.name
-        for weight, scheme in _nvfp4_schemes(checkpoint, plan)
-        if weight.input_scale and (scheme is None or scheme.format is not Format.NVFP4 or scheme.static_inputs)
-        for matrix in weight.unstacked()
-    }
+class Models:
+    """The checkpoint and its source, if there is one. Raises CannotRunError if they cannot be run or compared."""
+
+    def __init__(
+        self, device: torch.device, shards: Checkpoint, source: Checkpoint | None, cache: Path, settings: Settings
+    ) -> None:
+        self.device, self.shards, self.settings, self._cache = device, shards, settings, cache
+        # Most CPUs multiply bf16 matrices many times slower than fp32 ones.
+        self.plan = _loadable_plan("checkpoint", shards, settings, None if device.type == "cuda" else torch.float32)
+        self.dtype: torch.dtype = self.plan.model.config.dtype
+        self.source_plan = source and _loadable_plan("source", source, settings, self.dtype)
+        if self.source_plan and (ours := _dimensions(self.plan)) != (theirs := _dimensions(self.source_plan)):
+            raise CannotRunError(f"the checkpoint has {ours}, but --source has {theirs}")
+        self.source = source and with_all_digests(source)
+        self.quantisation = Quantisation(shards)
+        self.peak_bytes = 0
+        self._unused_plans = {shards: self.plan, self.source: self.source_plan}
+        self._streams: dict[tuple[Checkpoint, int], StreamedModel] = {}
+
+    def measure(self, windows: torch.Tensor, ways: Sequence[Emulation]) -> Measured:
+        """The weights alone and each of `ways`, with the layers' errors and what the stored scales are given."""
+        source = self._source_pass(windows)
+        return self.within_cap("checkpoint", partial(self._measure, windows, ways, source))
+
+    def scores(
+        self, windows: torch.Tensor, ways: Sequence[Emulation], checkpoint: Checkpoint | None = None
+    ) -> list[Scores]:
+        """Only the predictions. `checkpoint` is a variant of the one under test, such as with another config."""
+        source = self._source_pass(windows)
+        quantisation = Quantisation(checkpoint) if checkpoint else self.quantisation
+
+        def run(window: int) -> list[Scores]:
+            with self.stream(checkpoint or self.shards, window) as streamed:
+                emulator = Emulator(streamed, quantisation)
+                passes = [Pass(streamed, windows, partial(emulator.applying, way)) for way in ways]
+                return self._score(self._run(passes, "quality: control", window), windows, source, window)
+
+        return self.within_cap("checkpoint", run)
+
+    def stream(self, checkpoint: Checkpoint, window: int) -> StreamedModel:
+        """A plan takes seconds to make for a large model, so a model is made once and opened again."""
+        if (checkpoint, window) not in self._streams:
+            plan = self._unused_plans.pop(checkpoint, None)
+            plan = plan or _loadable_plan("checkpoint", checkpoint, self.settings, self.dtype)
+            self._streams[checkpoint, window] = StreamedModel(plan, self.device, window=window, grouped=True)
+        return self._streams[checkpoint, window]
+
+    def within_cap(self, side: str, run: Callable[[int], Result]) -> Result:
+        cap = self.settings.max_vram_gb
+        if done := run_within_cap(self.device, cap, run):
+            self.peak_bytes = max(self.peak_bytes, done.peak_bytes)
+            return done.result
+        if cap is None:
+            raise NoRoomError(f"{self.device} has too little free memory for this text; lower quality.tokens")
+        raise NoRoomError(
+            f"the {side} ran out of memory on {self.device} under --max-vram-gb {cap:g}, even one weight at a time; "
+            "raise --max-vram-gb or lower quality.tokens"
+        )
+
+    def _measure(
+        self, windows: torch.Tensor, ways: Sequence[Emulation], source: SourcePass | None, window: int
+    ) -> Measured:
+        inputs, cache, ways = Ranges(), Ranges(), list(dict.fromkeys([WEIGHTS_ONLY, *ways]))
+        drift = source and Drift(source, windows)
+        with self.stream(self.shards, window) as streamed:
+            emulator = Emulator(streamed, self.quantisation)
+            # Ranges are measured on unrounded values, so that one bad scale does not implicate the next.
+            plain = Pass(streamed, windows, partial(emulator.applying, WEIGHTS_ONLY, Observer(inputs.add, cache.add)))
+            passes = [plain, *(Pass(streamed, windows, partial(emulator.applying, way)) for way in ways[1:])]
+            if drift:
+                passes[0] = replace(plain, after=drift.accumulated)
+                passes.append(Pass(streamed, first_windows(windows), before=drift.from_source, after=drift.own))
+            predictions = self._run(passes, "quality: checkpoint", window)[: len(ways)]
+            scores = self._score(predictions, windows, source, window)
+        ranges = inputs.stats(), cache.stats()
+        by_way = dict(zip(ways, scores, strict=True))
+        return Measured(by_way, source, drift, *ranges, emulator.cached_layers, streamed.weights_not_run())
+
+    def _score(
+        self, predictions: list[Predictions], windows: torch.Tensor, source: SourcePass | None, window: int
+    ) -> list[Scores]:
+        truth = windows[:, 1:].flatten()
+        if self.source is None or source is None:
+            return score(None, predictions, truth)
+        with self.stream(self.source, window) as streamed:
+            return score(Predictions(streamed, source.load("final")), predictions, truth)
+
+    def _source_pass(self, windows: torch.Tensor) -> SourcePass | None:
+        if (source := self.source) is None:
+            return None
+        kind = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+        key = partial(cache_key, content_of(source), windows.tolist(), kind, str(self.dtype))
+
+        def run(window: int) -> SourcePass:
+            return kept_pass(self._cache, key(window > 0), partial(self._record, source, windows, window))
+
+        return self.within_cap("source", run)
+
+    def _record(self, source: Checkpoint, windows: torch.Tensor, window: int, into: SourcePass) -> None:
+        def save(layer: int, hidden: torch.Tensor) -> None:
+            into.save(f"hidden.{layer + 1}", first_tokens(hidden, windows))
+
+        def save_first(layer: int, hidden: torch.Tensor) -> torch.Tensor:
+            if layer == 0:
+                save(-1, hidden)
+            return hidden
+
+        # The noise floor takes a second model, for which there is no room where even prefetching has none.
+        short, other = (
+            windows[:1, : SHORT_CONTEXT + 1],
+            torch.bfloat16 if self.dtype == torch.float32 else torch.float32,
+        )
+        with self.stream(source, window) as streamed, ExitStack() as stack:
+            passes = [Pass(streamed, windows, before=save_first, after=save)]
+            if window:
+                rope = str(getattr(streamed.config.get_text_config(), "rope_parameters", ""))
+                passes += [Pass(streamed, short)] * any(kind in rope for kind in LENGTH_DEPENDENT_ROPE)
+                plan = make_plan(source, self.settings.trust_remote_code, other)
+                passes.append(
+                    Pass(stack.enter_context(StreamedModel(plan, self.device, window=window, grouped=True)), short)
+                )
+            predictions = self._run(passes, "quality: source", window)
+            into.save("final", predictions[0].hidden)
+            if window:
+                [floor] = score(predictions[-2], predictions[-1:], short[0, 1:])
+                into.save("floor", torch.from_numpy(floor.kl))
+
+    def _run(self, passes: list[Pass], label: str, window: int) -> list[Predictions]:
+        free = (
+            torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else psutil.virtual_memory().available
+        )
+        room = min(free, (self.settings.max_vram_gb or free) * GB)
+        return teacher_forced(passes, label, together=window > 0, shared_bytes=int(SHARED_SHARE * room))
 
 
-def has_dynamic_inputs(checkpoint: Checkpoint, plan: LoadPlan) -> bool:
-    return any(scheme and scheme.dynamic_inputs for _, scheme in _nvfp4_schemes(checkpoint, plan))
+def _loadable_plan(side: str, checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype | None) -> LoadPlan:
+    try:
+        plan = make_plan(checkpoint, settings.trust_remote_code, dtype)
+    except CannotStreamError as error:
+        raise CannotRunError(f"the {side} cannot stream: {error}") from None
+    for name, fault in plan.faults.items():
+        raise CannotRunError(f"the {side} cannot be run: {name} {fault}")
+    return plan
 
 
-def _nvfp4_schemes(checkpoint: Checkpoint, plan: LoadPlan) -> list[tuple[Weight, Scheme | None]]:
-    parts = (part for binding in plan.bindings.values() for part in binding.parts)
-    weights = [part.weight for part in parts if part.weight.format is Format.NVFP4]
-    table = checkpoint.text_config.get("quantization_config") or checkpoint.quant_config
-    with contextlib.suppress(BadDeclarationError, BadPatternError):  # which the structure stage reports
-        if isinstance(table, dict):
-            scheme_of = read_declaration(CONFIG, table).scheme_of
-            return [(each, scheme_of([each.name], is_expert=role_of(each.name).expert is not None)) for each in weights]
-    return [(weight, None) for weight in weights]
-
-
-def measure(streamed: StreamedModel, windows: torch.Tensor, source: SourcePass, scaled: set[str]) -> SourceComparison:
-    device, truth = streamed.loader.device, windows[:, 1:].flatten()
-    activations = streamed.weight_hook = Activations(scaled)
-    own_outputs: list[torch.Tensor] = []
-    drift: list[LayerDrift] = []
-    embedding_error = 0.0
-
-    def before(layer: int, hidden: torch.Tensor, rerun: Rerun) -> None:
-        nonlocal embedding_error
-        if layer == 0:
-            embedding_error = _error(hidden, source.hidden(0, device))
-        activations.mode = Mode.OFF
-        own_outputs.append(rerun(source.hidden(layer, device)))
-        activations.mode = Mode.MEASURE  # on unrounded inputs, so that one bad scale does not implicate the next
-
-    def after(layer: int, hidden: torch.Tensor) -> None:
-        wanted = source.hidden(layer + 1, device)
-        drift.append(LayerDrift(layer=layer, own_error=_error(own_outputs.pop(), wanted), drift=_error(hidden, wanted)))
-
-    logits = teacher_forced_pass(streamed, windows, "quality: weights only", before, after)
-    weights_only, with_activations = measure_divergence(source.logits(), logits, truth), None
-    if scaled:
-        activations.mode = Mode.ROUND
-        logits = teacher_forced_pass(streamed, windows, "quality: with activations")
-        with_activations = measure_divergence(source.logits(), logits, truth)
-    return SourceComparison(
-        weights_only, with_activations, drift, embedding_error, activations.stats(), streamed.weights_not_run()
-    )
-
-
-def _error(hidden: torch.Tensor, wanted: torch.Tensor) -> float:
-    """Relative L2, token by token and then averaged: a text's first token can outweigh all the others together."""
-    sizes = wanted.float().norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
-    return float(((hidden.float() - wanted.float()).norm(dim=-1) / sizes).mean())
+def _dimensions(plan: LoadPlan) -> str:
+    return f"{len(plan.layers)} layers of width {plan.model.get_input_embeddings().embedding_dim}"

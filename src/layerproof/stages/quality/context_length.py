@@ -1,0 +1,75 @@
+"""Measures on as long a context as was asked for, or as the model, the text and the memory allow."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from layerproof.core.errors import CannotRunError
+from layerproof.core.findings import NotChecked
+from layerproof.stages.quality.passes import Measured, Models, NoRoomError
+from layerproof.stages.quality.text import CPU_CONTEXT, GPU_CONTEXT, MIN_TOKENS, SHORT_CONTEXT, cut_windows
+from layerproof.streaming.emulation import Emulation
+from layerproof.streaming.tokens import Tokens, has_tokenizer
+
+BYTES_PER_SCORE = 16  # eager attention holds about four fp32 copies of its scores
+
+
+@dataclass(frozen=True)
+class Longest:
+    windows: torch.Tensor
+    start: list[int]  # what the tokenizer puts before each
+    measured: Measured
+    lacked_memory: bool
+    not_checked: list[NotChecked]
+
+    @property
+    def context(self) -> int:
+        return self.windows.shape[1] - 1
+
+
+def measure_longest(models: Models, text: str, ways: list[Emulation]) -> Longest:
+    """Halves the context until it fits."""
+    settings, (ids, start) = models.settings.quality, _encode(models, text)
+    by_default = GPU_CONTEXT if models.device.type == "cuda" else CPU_CONTEXT
+    configs = (plan.model.config.get_text_config() for plan in (models.plan, models.source_plan) if plan)
+    own = [longest for config in configs if (longest := getattr(config, "max_position_embeddings", None) or 0) > 0]
+    context = wanted = min([settings.context or by_default, *own])
+    lacked_memory = False
+    while True:
+        windows = torch.tensor(cut_windows(ids, start, settings.tokens, context))
+        context = windows.shape[1] - 1
+        try:
+            _require_host_memory(models, windows)
+            measured = models.measure(windows, ways)
+            break
+        except NoRoomError:
+            if context <= SHORT_CONTEXT:
+                raise
+            context, lacked_memory = max(context // 2, SHORT_CONTEXT), True
+    not_checked = []
+    if lacked_memory or (context < wanted and settings.context):
+        cause = "quality.tokens allows no more" if context == settings.tokens else "the text is no longer"
+        why = f"there is no room for more on {models.device} (see --max-vram-gb)" if lacked_memory else cause
+        not_checked.append(NotChecked(what=f"quality past {context:,} tokens of context", why=why))
+    return Longest(windows, start, measured, lacked_memory, not_checked)
+
+
+def _encode(models: Models, text: str) -> tuple[list[int], list[int]]:
+    tokenised = next((each for each in (models.shards, models.source) if each and has_tokenizer(each)), None)
+    if tokenised is None:
+        raise CannotRunError("neither the checkpoint nor the source has a tokenizer")
+    tokens = Tokens(tokenised, models.plan.vocabulary, models.settings.trust_remote_code)
+    ids = tokens.encode(text)
+    if len(ids) < MIN_TOKENS:
+        raise CannotRunError(f"the text is {len(ids)} tokens long, and quality needs at least {MIN_TOKENS}")
+    return ids, tokens.start()
+
+
+def _require_host_memory(models: Models, windows: torch.Tensor) -> None:
+    """A GPU says when it is full. A host kills the process."""
+    config = models.plan.model.config.get_text_config()
+    if models.device.type == "cpu" and config._attn_implementation == "eager" and windows.shape[1] > CPU_CONTEXT + 1:
+        scores = getattr(config, "num_attention_heads", 0) * windows.numel() * windows.shape[1]
+        if scores * BYTES_PER_SCORE > psutil.virtual_memory().available:
+            raise NoRoomError("the host has too little free memory for this context")

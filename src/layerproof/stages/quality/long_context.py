@@ -1,0 +1,145 @@
+"""Is there a fault that only a long context shows? Texts vary, so a suspect is held against a control."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from layerproof.checkpoint.description import CONFIG
+from layerproof.core.errors import CannotRunError
+from layerproof.core.findings import Finding, Rule
+from layerproof.models.config_keys import flattened
+from layerproof.stages.quality.context_length import Longest
+from layerproof.stages.quality.passes import Models, NoRoomError
+from layerproof.stages.quality.positions import Span, spans_of
+from layerproof.stages.quality.text import SHORT_CONTEXT
+from layerproof.stages.quality.ways import Way
+from layerproof.streaming.divergence import Scores, mean_of
+from layerproof.streaming.emulation import WEIGHTS_ONLY
+from layerproof.streaming.plan import LoadPlan
+
+# As transformers names them once it has read a config.
+POSITIONAL_KEYS = (
+    "rope_parameters",
+    "sliding_window",
+    "layer_types",
+    "attention_chunk_size",
+    "no_rope_layers",
+    "index_topk",
+    "max_position_embeddings",  # which some kinds of RoPE compute with
+)
+STANDARD_ERRORS = 4.0  # by which a difference must exceed nothing
+MAX_CONFIG_COST = 1.25  # KL over that of the same weights under the source's config. A harmless change gives 1.
+# Against the same tokens after a short context. Healthy test models, trained on 64 tokens, reach 2.5 and 3 times.
+MAX_KL_GROWTH = 4.0
+MAX_PERPLEXITY_GROWTH = 5.0
+NEGLIGIBLE_KL = 0.02  # less than NVFP4 costs any real model
+SHOWN_CHARACTERS = 80
+
+LONG_CONTEXT_LOSS = Rule(
+    "long-context-loss",
+    summary="The model's predictions get worse as its context grows, where its source's do not.",
+    why="Short prompts look healthy, and so does the mean over a text, while long prompts get wrong answers.",
+    hint="Check RoPE's theta and scaling and the sliding window in config.json, and then q_proj and k_proj.",
+)
+
+
+def long_context_loss(models: Models, longest: Longest, scores: Mapping[Way, Scores]) -> list[Finding]:
+    """Runs a further pass only where there is something to explain."""
+    return _changed_config(models, longest) or _growth(models, longest, scores)
+
+
+def _changed_config(models: Models, longest: Longest) -> list[Finding]:
+    """The control is the checkpoint's own weights under the source's config."""
+    if models.source is None or models.source_plan is None or models.source.params or models.shards.params:
+        return []
+    ours, theirs = _positional(models.plan), _positional(models.source_plan)
+    changed = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    if not changed:
+        return []
+    try:
+        variant = replace(models.shards, files=models.source.files)  # tensors are found by their own paths
+        [control] = models.scores(longest.windows, [WEIGHTS_ONLY], variant)
+    except NoRoomError:
+        raise
+    except CannotRunError:  # the weights do not fit that config, as when experts were pruned
+        return []
+    kl, context = longest.measured.scores[WEIGHTS_ONLY].kl, longest.context
+    pairs = {span: (span.of(kl, context), span.of(control.kl, context)) for span in spans_of(context)}
+    worse = [span for span, (own, wanted) in pairs.items() if _exceeds(own, MAX_CONFIG_COST * wanted, wanted)]
+    if not worse:
+        return []
+    span = max(worse, key=lambda span: pairs[span][0].mean())
+    own, wanted = (float(values.mean()) for values in pairs[span])
+    differences = (
+        f"{key} is {_shown(ours.get(key))} where the source's is {_shown(theirs.get(key))}" for key in changed
+    )
+    message = (
+        f"In {CONFIG}, {'; '.join(differences)}. At {span}, the mean KL divergence from the source is {own:.3g} nats, "
+        f"and {wanted:.3g} with the same weights under the source's config."
+    )
+    hint = "Restore the source's value. If the change is meant, give a source that has it too."
+    return [LONG_CONTEXT_LOSS.at(message, [CONFIG], measured=own, limit=MAX_CONFIG_COST * wanted, hint=hint)]
+
+
+def _growth(models: Models, longest: Longest, scores: Mapping[Way, Scores]) -> list[Finding]:
+    """The control is the same tokens, cut into short windows. Without a source, the loss stands in for the KL."""
+    context, max_kl = longest.context, models.settings.quality.max_kl
+    figure: Callable[[Scores], np.ndarray] = (lambda each: each.kl) if models.source else (lambda each: each.loss)
+
+    def allowed(short: float) -> float:
+        if models.source is None:
+            return short + math.log(MAX_PERPLEXITY_GROWTH)
+        return max(min(MAX_KL_GROWTH * short, max(max_kl, 2 * short)), short + NEGLIGIBLE_KL)
+
+    first, *later = spans_of(context)
+    for way in (way for way in scores if way.judged):
+        values = figure(scores[way])
+        early = float(first.of(values, context).mean())
+        span = max(later, key=lambda span: span.of(values, context).mean(), default=first)
+        if not span.of(values, context).mean() > (early + allowed(early)) / 2:  # the first tokens may be harder ones
+            continue
+        span, windows = _short_windows(longest, span)
+        own, control = span.of(values, context), figure(models.scores(windows, [way.emulation])[0])
+        limit = allowed(float(control.mean()))
+        if _exceeds(own, np.array(limit), control):
+            return [_grown(models, way, span, float(own.mean()), float(control.mean()), limit)]
+    return []
+
+
+def _grown(models: Models, way: Way, span: Span, own: float, control: float, limit: float) -> Finding:
+    if models.source is None:
+        own, control, limit = (math.exp(min(loss, 700)) for loss in (own, control, limit))
+    figure = f"mean KL divergence from the source is {own:.3g} nats" if models.source else f"perplexity is {own:,.1f}"
+    message = f"{way}, the {figure} at {span}, and {control:.3g} on the same tokens after at most {SHORT_CONTEXT}."
+    window = _positional(models.plan).get("sliding_window")
+    if isinstance(window, int) and window < span.stop and models.source is None:
+        message += f" {CONFIG} has a sliding_window of {window:,}."
+    return LONG_CONTEXT_LOSS.at(message, measured=own, limit=limit)
+
+
+def _short_windows(longest: Longest, span: Span) -> tuple[Span, torch.Tensor]:
+    """As much of the span as whole windows cover, and those windows. They predict the same tokens, in order."""
+    length = min(SHORT_CONTEXT, span.stop - span.start)
+    span = span._replace(stop=span.stop - (span.stop - span.start) % length)
+    windows = longest.windows[:, span.start : span.stop + 1].unfold(1, length + 1, length).flatten(0, 1).clone()
+    windows[:, : len(longest.start)] = windows.new_tensor(longest.start)
+    return span, windows
+
+
+def _exceeds(own: np.ndarray, limit: np.ndarray, control: np.ndarray) -> bool:
+    difference = mean_of(own - control)
+    return bool(own.mean() > limit.mean() and difference.value > STANDARD_ERRORS * difference.error)
+
+
+def _positional(plan: LoadPlan) -> dict[str, Any]:
+    config = plan.model.config.get_text_config()
+    return dict(flattened({key: getattr(config, key, None) for key in POSITIONAL_KEYS}))
+
+
+def _shown(value: object) -> str:
+    text = "absent" if value is None else str(value).removesuffix(".0")
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}..."

@@ -1,0 +1,141 @@
+"""Makes a streamed model compute as an engine would on some GPU, on any device.
+
+quantisation = Quantisation(checkpoint)
+emulator = Emulator(streamed, quantisation)
+with emulator.applying(quantisation.served_by(target.engine, target.gpu)):
+    ...
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import torch
+from torch import nn
+
+from layerproof.formats.nvfp4.format import BLOCK
+from layerproof.io.reader import Loaded
+from layerproof.models.names import role_of
+from layerproof.streaming.binding import Binding
+from layerproof.streaming.emulation.inputs import HookedWeight
+from layerproof.streaming.emulation.kv_cache import KeysAndValues, caching_modules, hook_cache, is_latent
+from layerproof.streaming.emulation.quantisation import Quantisation
+from layerproof.streaming.emulation.quantiser import Quantiser
+from layerproof.streaming.emulation.way import WEIGHTS_ONLY, Emulation, Rounding
+from layerproof.streaming.model import StreamedModel
+
+__all__ = ["WEIGHTS_ONLY", "Emulation", "Emulator", "Observer", "Quantisation", "Quantiser", "Rounding"]
+
+# A matrix's quantiser, and AWQ's factors, by which an engine multiplies the input before it rounds.
+_Input = tuple[Quantiser, torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class Observer:
+    """Is shown what each of the checkpoint's quantisers is given, whether or not the emulation rounds it."""
+
+    on_input: Callable[[Quantiser, torch.Tensor], None]
+    on_cache: Callable[[Quantiser, torch.Tensor], None]
+
+
+class Emulator:
+    """For teacher-forced passes: it takes the place of the model's KV cache."""
+
+    def __init__(self, streamed: StreamedModel, quantisation: Quantisation) -> None:
+        self._streamed, self._quantisation = streamed, quantisation
+        # The layers whose cache has been emulated so far. None after a pass means that this family's cannot be.
+        self.cached_layers: set[str] = set()
+
+    @contextmanager
+    def applying(self, emulation: Emulation, observer: Observer | None = None) -> Iterator[None]:
+        streamed, earlier = self._streamed, self._streamed.weight_hook
+        rounding = emulation.kv_cache or (observer and self._declared.kv_cache)
+        with ExitStack() as stack:
+            stack.callback(setattr, streamed, "weight_hook", earlier)
+            streamed.weight_hook = partial(self._weight, emulation, observer)
+            for layer, attention in self._attention if rounding else ():
+                assert rounding
+                quantisers = self._quantisation.kv_quantisers(layer, rounding, stored=emulation.stored_kv_scales)
+                on_write = partial(self._write, emulation, observer, layer, attention, quantisers)
+                stack.enter_context(hook_cache(attention, streamed.config, on_write))
+            yield
+
+    @cached_property
+    def _declared(self) -> Emulation:
+        return self._quantisation.as_declared()
+
+    @cached_property
+    def _attention(self) -> list[tuple[str, nn.Module]]:
+        plan = self._streamed.plan
+        layers = ((plan.stored_name(path), plan.model.get_submodule(path)) for path in plan.layers)
+        return [(name, attention) for name, layer in layers for attention in caching_modules(layer)]
+
+    def _weight(
+        self, emulation: Emulation, observer: Observer | None, tensor: torch.Tensor, binding: Binding, loaded: Loaded
+    ) -> torch.Tensor:
+        if tensor.ndim == 3 and binding.experts:  # a stack used whole mixes its experts
+            return tensor
+        weights, stored = [part.weight for part in binding.parts], self._quantisation
+        if emulation.shared_expert_scales if role_of(weights[0].name).is_routed else emulation.shared_scales:
+            shared = stored.shared_global_scales
+            if scales := {w.global_scale: [shared[w.name]] for w in weights if w.global_scale and w.name in shared}:
+                tensor = self._decoded_again(binding, replace(loaded, scalars=loaded.scalars | scales))
+        if not (observer or emulation.fp4_activations or emulation.fp8_activations):
+            return tensor
+        inputs = [
+            (stored.inputs[weight.name], loaded[weight.pre_quant_scale].float() if weight.pre_quant_scale else None)
+            for weight in weights
+            if weight.name in stored.inputs
+        ]
+        return HookedWeight.of(tensor, partial(self._input, emulation, observer, inputs)) if inputs else tensor
+
+    def _decoded_again(self, binding: Binding, loaded: Loaded) -> torch.Tensor:
+        whole, expert = self._streamed.plan.bindings[binding.target], role_of(binding.parts[0].weight.name).expert
+        return binding.make(loaded) if binding is whole or expert is None else whole.make_experts([expert], loaded)[0]
+
+    def _input(
+        self, emulation: Emulation, observer: Observer | None, inputs: list[_Input], x: torch.Tensor
+    ) -> torch.Tensor:
+        # Matrices that the model holds as one are given one input, and engines keep their widest range.
+        quantiser, smoothing = max(inputs, key=lambda each: each[0].scale or 0.0)
+        if x.numel() == 0 or not _fits(quantiser, x):
+            return x
+        if observer:
+            for own, factors in inputs:
+                observer.on_input(own, x if factors is None else x * factors)
+        if not emulation.rounds(quantiser.rounding):
+            return x
+        if emulation.shared_scales:
+            quantiser = self._quantisation.shared_inputs.get(quantiser.name, quantiser)
+        if smoothing is None:
+            return quantiser.round(x)
+        return torch.where(smoothing == 0, 0, quantiser.round(x * smoothing) / smoothing).to(x.dtype)
+
+    def _write(
+        self,
+        emulation: Emulation,
+        observer: Observer | None,
+        layer: str,
+        attention: nn.Module,
+        quantisers: tuple[Quantiser, Quantiser],
+        keys: torch.Tensor,
+        values: torch.Tensor,
+    ) -> KeysAndValues:
+        for_keys, for_values = quantisers
+        if is_latent(attention):  # the latent and the rotary key are one entry, under the keys' scale
+            for_values = for_keys
+        is_expanded = is_latent(attention) and keys.shape[1] > 1  # which is not what an engine caches
+        if is_expanded or keys.ndim != 4 or not (_fits(for_keys, keys) and _fits(for_values, values)):
+            return keys, values
+        self.cached_layers.add(layer)
+        if observer:
+            observer.on_cache(for_keys, keys)
+            observer.on_cache(for_values, values)
+        return (for_keys.round(keys), for_values.round(values)) if emulation.kv_cache else (keys, values)
+
+
+def _fits(quantiser: Quantiser, x: torch.Tensor) -> bool:
+    if isinstance(quantiser.scale, tuple):
+        return quantiser.rounding is not Rounding.NVFP4 and len(quantiser.scale) == x.shape[1]
+    return quantiser.rounding is not Rounding.NVFP4 or x.shape[-1] % BLOCK == 0
