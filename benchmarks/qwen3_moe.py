@@ -86,6 +86,7 @@ def _assemble(folder: Path, files: list[Path], depth: int) -> None:
     Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"],
         dtype="bfloat16",
+        eos_token_id=257,  # the tokenizer's
         vocab_size=VOCABULARY,
         hidden_size=HIDDEN,
         num_hidden_layers=depth,

@@ -1,11 +1,10 @@
 """What both flows share: a server to run on, checked settings, and a Prefect state for every way that a run ends."""
 
 import functools
-import gc
 import inspect
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ParamSpec
 from uuid import UUID
@@ -17,6 +16,7 @@ from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Completed, Failed, State
 
 from layerproof.core.errors import CannotRunError, LayerproofError, UsageError, reason_for
+from layerproof.core.gc_pause import infrequent_gc
 from layerproof.flows.paths import refuse_relative_paths, with_advice
 from layerproof.flows.trust import on_this_worker
 from layerproof.pipeline.preflight import preflight
@@ -37,8 +37,6 @@ from layerproof.tasks.verdict import TASK_NAME, RunResult, withdraw_earlier_verd
 from layerproof.tasks.watchdog import is_cancelled, start_watchdog
 
 Parameters = ParamSpec("Parameters")
-
-OBJECTS_BETWEEN_COLLECTIONS = 50_000  # Python's own figure is 700
 
 
 class NoPassError(LayerproofError):
@@ -79,7 +77,7 @@ def supervised_flow(name: str) -> Callable[[Callable[Parameters, RunResult]], Fl
             logging.getLogger("prefect.flow_runs").addFilter(_is_not_a_verdict)  # it must outlast the flow
             call = inspect.signature(graph).bind(*args, **kwargs)
             call.apply_defaults()
-            with logging_to_prefect(), _infrequent_gc():
+            with logging_to_prefect(), infrequent_gc():
                 return _run(graph, call.arguments)
 
         return SupervisedFlow(
@@ -167,14 +165,3 @@ def _incomplete(reason: str) -> State[Any]:
 def _is_not_a_verdict(record: logging.LogRecord) -> bool:
     """A deployed run raises its failed state once more, and Prefect would log that as a crash, with a traceback."""
     return not (record.exc_info and isinstance(record.exc_info[1], LayerproofError))
-
-
-@contextmanager
-def _infrequent_gc() -> Iterator[None]:
-    """A checkpoint is up to a million lasting objects. Each full collection that they set off idles the devices."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)

@@ -1,5 +1,6 @@
 """Registers the commands, and maps errors to exit codes."""
 
+import gc
 import logging
 import os
 import sys
@@ -23,6 +24,7 @@ from layerproof.cli.up import up
 from layerproof.cli.validate import validate
 from layerproof.cli.webhook import webhook
 from layerproof.core.errors import LayerproofError, UsageError
+from layerproof.core.gc_pause import infrequent_gc
 from layerproof.device.waiting import command_started
 from layerproof.report.record import EXIT_CODES, EXIT_MISUSE
 
@@ -81,4 +83,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 def main() -> None:
     command_started.set(time.monotonic() - time.process_time())  # so far, it has done nothing but import
-    sys.exit(run())
+    with infrequent_gc():
+        code = run()
+    gc.freeze()  # or Python would look through all that the run made, on its way out
+    sys.exit(code)

@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 from layerproof.core import progress
 from layerproof.core.errors import CannotRunError, LayerproofError
-from layerproof.core.gc_pause import gc_paused
+from layerproof.core.gc_pause import gc_paused, infrequent_gc
 
 if TYPE_CHECKING:  # so that a worker can be started before this process has imported torch
     from layerproof.device.inventory import Device
@@ -190,6 +190,7 @@ def _start(output: str, updates: Connection, modules: Sequence[str]) -> None:
     faulthandler.enable()
     sys.setswitchinterval(SWITCH_SECONDS)
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak with a warning
+    _lifetime.enter_context(infrequent_gc())
     _lifetime.enter_context(progress.listening(updates.send))
     threading.Thread(target=_die_with_parent, args=[output], daemon=True).start()
     with gc_paused(), contextlib.suppress(Exception):  # the call that needs a module will say what is wrong with it

@@ -1,6 +1,7 @@
 """Measures one layer in a device's worker, or takes the result from the cache if the same bytes were measured."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -116,6 +117,8 @@ def _measure(
 ) -> LayerResult:
     """If the pass breaks with the kernel and not without it, the kernel is at fault and the layer is still judged."""
     timeout = settings.kernels.timeout_seconds + sum(layout.size for layout in layouts) / SLOWEST_STORAGE
+    # The layouts have these tensors too, and they take long to send.
+    job = replace(job, tensors=[], source_modules={module: [] for module in job.source_modules})
     call = partial(worker.call, _measure_and_hash, job, layouts, settings, timeout=timeout)
 
     def run(ref: str | None) -> LayerResult:
