@@ -27,8 +27,8 @@ class ExpertStack:
     def __init__(self, binding: Binding, loader: WeightLoader, window: int, hand_over: WeightHook) -> None:
         self._binding, self._hand_over = binding, hand_over
         fitting = int(window * BATCH_SHARE) * len(binding.like) // max(binding.like.nbytes, 1)
-        self._batch_size = fitting if fitting >= MIN_BATCH else 1
-        stored = max(self._batch_size * sum(tensor.length for tensor in binding.experts[0].tensors), 1)
+        self.batch_size = fitting if fitting >= MIN_BATCH else 1
+        stored = max(self.batch_size * sum(tensor.length for tensor in binding.experts[0].tensors), 1)
         self._ahead = max(int(window * AHEAD_SHARE) // stored, 1) if window else 0
         self._prefetcher = Prefetcher(loader)
         self._groups: dict[ExpertNumbers, TensorGroup] = {}
@@ -38,7 +38,7 @@ class ExpertStack:
     def expect(self, chosen: Sequence[int]) -> None:
         """Starts reading these experts, which will be asked for in this order, and lets go of all others."""
         self._decoded = {}
-        numbers, size = tuple(n for n in chosen if 0 <= n < len(self._binding.experts)), self._batch_size
+        numbers, size = tuple(n for n in chosen if 0 <= n < len(self._binding.experts)), self.batch_size
         self._coming = [numbers[start : start + size] for start in range(0, len(numbers), size)]
         if size > 1:  # the same batch seldom comes again
             self._groups = {}
@@ -93,7 +93,7 @@ class ExpertStack:
         for batch in batches:
             if batch not in self._groups:
                 tensors = (tensor for number in batch for tensor in self._binding.experts[number].tensors)
-                self._groups[batch] = TensorGroup(tensors, recurs=self._batch_size == 1)
+                self._groups[batch] = TensorGroup(tensors, recurs=self.batch_size == 1)
         self._prefetcher.hold([self._groups[batch] for batch in batches])
 
 

@@ -30,8 +30,8 @@ class StreamedModel(AirLLMBaseModel):
 
     The next layer loads while this one runs, and so do any more that fit in `window` bytes. With a window of 0 the
     device holds one weight at a time.
-    With `grouped`, an MoE layer runs as transformers' grouped product, which is much faster on a long text than the
-    family's own loop over the experts, and rounds otherwise.
+    With `grouped`, a layer of small experts runs as transformers' grouped product. On a long text that is much faster
+    than the family's own loop over the experts, but it rounds otherwise and holds a token once for each of its experts.
     This takes over the plan's model, so a plan can be used only once.
     """
 
@@ -61,7 +61,9 @@ class StreamedModel(AirLLMBaseModel):
         self.init_model()
         type(self.model).__name__ = name  # AirLLM swaps in a subclass, and transformers picks some caches by class name
         self._install_streaming_hooks()
-        if grouped and not any(map(_is_made_whole, plan.bindings.values())):
+        stacks = [stack for experts in self._routed.values() for stack in experts.stacks]
+        is_batched = all(stack.batch_size > 1 for stack in stacks)
+        if grouped and is_batched and not any(map(_is_made_whole, plan.bindings.values())):
             self.config._experts_implementation = "grouped_mm"
 
     def __enter__(self) -> Self:

@@ -48,7 +48,8 @@ def run(context: Context) -> tuple[Outcome, Context]:
     generate = partial(check_generation, checkpoint, shards, settings)
     if (key := generation_key(checkpoint, shards, settings)) is None:
         return generate(), context
-    outcome, reused = cached(key, _KeptOutcome, generate, keep=partial(is_lasting, checkpoint))
+    kind: type[Outcome] = _KeptOutcome
+    outcome, reused = cached(key, kind, generate, keep=partial(is_lasting, checkpoint))
     if reused:
         outcome = Outcome(**dict(outcome) | {"metrics": outcome.metrics.model_copy(update={"reused": True})})
     return outcome, context
