@@ -1,7 +1,5 @@
 """Runs model code in a device's worker, and kills the worker if it stops making progress."""
 
-import gc
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -28,7 +26,4 @@ def call_with_watchdog(
 
 
 def _import_libraries(device: torch.device) -> None:
-    if (name := "layerproof.streaming.model") not in sys.modules:
-        import_module(name)
-        gc.collect()
-        gc.freeze()  # or each full collection would walk all that transformers has defined
+    import_module("layerproof.streaming.model")
