@@ -14,6 +14,8 @@ from layerproof.stages.quality.check import evaluate_quality
 from layerproof.stages.quality.text import read_text
 from layerproof.stages.shard import shard
 from layerproof.store.home import area
+from layerproof.streaming.model import StreamedModel
+from layerproof.streaming.plan import make_plan
 from tests.support.checkpoints import CHECKPOINTS
 
 TINY = {
@@ -58,6 +60,14 @@ def quality_of(folder, source, device="cpu", max_vram_gb=None, targets=(), **qua
     return evaluate_quality(
         torch_device(device), open_folder(folder), source and open_folder(source), text, area("results"), settings
     )
+
+
+def streamed_model(folder, device="cpu", dtype=torch.float32):
+    return StreamedModel(make_plan(open_folder(folder), False, dtype), torch_device(device), grouped=True)
+
+
+def all_logits(predictions):
+    return torch.cat([predictions.logits(rows).cpu() for rows in predictions.chunks()])
 
 
 def rewrite(folder, change):

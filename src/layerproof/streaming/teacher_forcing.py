@@ -12,6 +12,7 @@ from torch.nn.attention import sdpa_kernel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from layerproof.core import progress
+from layerproof.io.tensors import StoredTensor
 from layerproof.streaming.forward import ATTENTION
 from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.prefetch import PendingLoad, TensorGroup
@@ -102,9 +103,10 @@ class _SharedLoads:
     def __init__(self, passes: Sequence[Pass], budget: int) -> None:
         self._budget, self._held = budget if len(passes) > 1 else 0, 0
         self._loads: dict[object, PendingLoad] = {}
-        bindings = passes[0].streamed.plan.bindings.values() if self._budget else ()
-        stacks = ((binding.experts, TensorGroup(binding.tensors)) for binding in bindings if binding.experts)
-        self._stack_of = {expert.tensors[0]: whole for experts, whole in stacks for expert in experts}
+        self._stack_of: dict[StoredTensor, TensorGroup] = {}  # by each expert's first tensor
+        for binding in passes[0].streamed.plan.bindings.values() if self._budget else ():
+            whole = TensorGroup((tensor for expert in binding.experts for tensor in expert.tensors), recurs=False)
+            self._stack_of |= {expert.tensors[0]: whole for expert in binding.experts}
 
     def start(self, load: Callable[[TensorGroup], PendingLoad], group: TensorGroup) -> PendingLoad:
         stack = self._stack_of.get(group.tensors[0]) if group.tensors else None

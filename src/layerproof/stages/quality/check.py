@@ -18,7 +18,7 @@ from layerproof.stages.quality.context_length import measure_longest
 from layerproof.stages.quality.figures import prediction_figures, scale_figures
 from layerproof.stages.quality.input_scales import clipping, flushing
 from layerproof.stages.quality.kv_scales import kv_clipping, kv_flushing
-from layerproof.stages.quality.long_context import long_context_loss
+from layerproof.stages.quality.long_context import beyond_the_context, long_context_loss
 from layerproof.stages.quality.loss import baseline_loss, predicts_nothing, quality_loss, ruined_layers
 from layerproof.stages.quality.metrics import QualityMetrics
 from layerproof.stages.quality.passes import Measured, Models
@@ -34,7 +34,7 @@ def evaluate_quality(
     device: torch.device, shards: Checkpoint, source: Checkpoint | None, text: str, cache: Path, settings: Settings
 ) -> QualityOutcome:
     models = Models(device, shards, source, cache, settings)
-    ways = ways_to_measure(models.quantisation, settings.targets)
+    ways = ways_to_measure(models.quantisation, models.plan, settings.targets)
     longest = measure_longest(models, text, [way.emulation for way in ways])
     measured, windows, plan = longest.measured, longest.windows, models.plan
     scores = {way: measured.scores[way.emulation] for way in ways}
@@ -52,10 +52,15 @@ def evaluate_quality(
     if not losses and measured.drift and measured.drift.embedding_error <= SAME_BASIS_ERROR:
         losses = ruined_layers(own_errors, settings.quality.max_layer_error)
 
-    experts = list(dict.fromkeys(_expert_of(name) for name in measured.not_run if role_of(name).expert is not None))
+    unseen = _unseen_scales(measured, models.quantisation)
+    experts = _unreached_experts(measured, unseen)
     return QualityOutcome(
         findings=scales + losses,
-        not_checked=[*longest.not_checked, *_not_checked(measured, models.quantisation, experts)],
+        not_checked=[
+            *longest.not_checked,
+            *([] if losses else beyond_the_context(models, longest.context)),
+            *_not_checked(measured, models.quantisation, experts, unseen),
+        ],
         drift=drift,
         lacked_memory=longest.lacked_memory,
         metrics=QualityMetrics(
@@ -93,7 +98,9 @@ def _scale_findings(measured: Measured, ways: list[Way]) -> list[Finding]:
     return clipping(used) + flushing(used) + warnings + kv_clipping(measured.cache) + kv_flushing(measured.cache)
 
 
-def _not_checked(measured: Measured, quantisation: Quantisation, experts: list[str]) -> Iterator[NotChecked]:
+def _not_checked(
+    measured: Measured, quantisation: Quantisation, experts: list[str], unseen: list[str]
+) -> Iterator[NotChecked]:
     if measured.source is None:
         why = "there is no model to compare with (give --source)"
         yield NotChecked(what="the KL divergence from the source", why=why)
@@ -102,18 +109,30 @@ def _not_checked(measured: Measured, quantisation: Quantisation, experts: list[s
     if measured.drift and measured.drift.embedding_error > SAME_BASIS_ERROR:
         why = "the embeddings are far from the source's, as when a rotation is folded into the weights"
         yield NotChecked(what="each layer's own error", why=why)
-    if (declared := quantisation.declared_kv_cache) and not measured.cached_layers:
+    if (declared := quantisation.declared_kv_cache) and not measured.emulated_cache:
         is_known = quantisation.as_declared().kv_cache is not None
-        why = "layerproof cannot emulate " + ("this family's cache" if is_known else "that format")
+        why = "layerproof cannot emulate " + ("this model's cache" if is_known else "that format")
         yield NotChecked(what=f"quality with the {declared[:40]} KV cache, and its scales", why=why)
     if experts:
         what = f"the quality and input scales of {len(experts):,} experts, such as {experts[0]}"
         yield NotChecked(what=what, why="the text never reached them (set quality.text and quality.tokens)")
-    scaled = {name for name, quantiser in quantisation.inputs.items() if quantiser.scale is not None}
-    unrouted = (name for name in measured.not_run if role_of(name).expert is not None)
-    if unseen := sorted(scaled.difference(unrouted, (stats.name for stats in measured.inputs))):
+    unreached = set(experts)
+    if unseen := [name for name in unseen if _expert_of(name) not in unreached]:
         what = f"{len(unseen):,} input scales, such as that of {unseen[0]}"
         yield NotChecked(what=what, why="their weights were not used on this text, or not in a plain product")
+
+
+def _unseen_scales(measured: Measured, quantisation: Quantisation) -> list[str]:
+    scaled = {name for name, quantiser in quantisation.inputs.items() if quantiser.scale is not None}
+    return sorted(scaled.difference(stats.name for stats in measured.inputs))
+
+
+def _unreached_experts(measured: Measured, unseen: list[str]) -> list[str]:
+    """Those that no pass ran, and those that the pass which measures scales did not, though it ran their peers."""
+    seen = {role_of(stats.name)._replace(expert=None) for stats in measured.inputs}
+    missed = (name for name in unseen if role_of(name)._replace(expert=None) in seen)
+    names = (name for name in (*measured.not_run, *missed) if role_of(name).expert is not None)
+    return list(dict.fromkeys(map(_expert_of, names)))
 
 
 def _expert_of(weight: str) -> str:

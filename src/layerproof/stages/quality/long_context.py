@@ -10,7 +10,7 @@ import torch
 
 from layerproof.checkpoint.description import CONFIG
 from layerproof.core.errors import CannotRunError
-from layerproof.core.findings import Finding, Rule
+from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.models.config_keys import flattened
 from layerproof.stages.quality.context_length import Longest
 from layerproof.stages.quality.passes import Models, NoRoomError
@@ -21,6 +21,7 @@ from layerproof.streaming.divergence import Scores, mean_of
 from layerproof.streaming.emulation import WEIGHTS_ONLY
 from layerproof.streaming.plan import LoadPlan
 
+LENGTH_KEY = "max_position_embeddings"
 # As transformers names them once it has read a config.
 POSITIONAL_KEYS = (
     "rope_parameters",
@@ -29,7 +30,7 @@ POSITIONAL_KEYS = (
     "attention_chunk_size",
     "no_rope_layers",
     "index_topk",
-    "max_position_embeddings",  # which some kinds of RoPE compute with
+    LENGTH_KEY,  # which some kinds of RoPE compute with
 )
 STANDARD_ERRORS = 4.0  # by which a difference must exceed nothing
 MAX_CONFIG_COST = 1.25  # KL over that of the same weights under the source's config. A harmless change gives 1.
@@ -52,13 +53,29 @@ def long_context_loss(models: Models, longest: Longest, scores: Mapping[Way, Sco
     return _changed_config(models, longest) or _growth(models, longest, scores)
 
 
+def beyond_the_context(models: Models, context: int) -> list[NotChecked]:
+    """A change that does nothing to the tokens that were measured may do so to later ones."""
+    longest = _positional(models.plan).get(LENGTH_KEY) or math.inf
+    if context >= longest or not (keys := [key for key in _changes(models) if key != LENGTH_KEY]):
+        return []
+    what = f"what the change of {keys[0]:.60} from the source's does past {context:,} tokens"
+    return [NotChecked(what=what, why="raise quality.context")]
+
+
+def _changes(models: Models) -> dict[str, str]:
+    """By key, in words."""
+    ours, theirs = _positional(models.plan), _positional(models.source_plan or models.plan)
+    return {
+        key: f"{key:.60} is {_shown(ours.get(key))} where the source's is {_shown(theirs.get(key))}"
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+    }
+
+
 def _changed_config(models: Models, longest: Longest) -> list[Finding]:
     """The control is the checkpoint's own weights under the source's config."""
-    if models.source is None or models.source_plan is None or models.source.params or models.shards.params:
-        return []
-    ours, theirs = _positional(models.plan), _positional(models.source_plan)
-    changed = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-    if not changed:
+    changes = _changes(models)
+    if not changes or models.source is None or models.source.params or models.shards.params:
         return []
     try:
         variant = replace(models.shards, files=models.source.files)  # tensors are found by their own paths
@@ -74,12 +91,9 @@ def _changed_config(models: Models, longest: Longest) -> list[Finding]:
         return []
     span = max(worse, key=lambda span: pairs[span][0].mean())
     own, wanted = (float(values.mean()) for values in pairs[span])
-    differences = (
-        f"{key} is {_shown(ours.get(key))} where the source's is {_shown(theirs.get(key))}" for key in changed
-    )
     message = (
-        f"In {CONFIG}, {'; '.join(differences)}. At {span}, the mean KL divergence from the source is {own:.3g} nats, "
-        f"and {wanted:.3g} with the same weights under the source's config."
+        f"In {CONFIG}, {'; '.join(changes.values())}. At {span}, the mean KL divergence from the source is "
+        f"{own:.3g} nats, and {wanted:.3g} with the same weights under the source's config."
     )
     hint = "Restore the source's value. If the change is meant, give a source that has it too."
     return [LONG_CONTEXT_LOSS.at(message, [CONFIG], measured=own, limit=MAX_CONFIG_COST * wanted, hint=hint)]

@@ -44,7 +44,7 @@ class Measured:
     drift: Drift | None
     inputs: list[RangeStats]
     cache: list[RangeStats]
-    cached_layers: set[str]  # those whose KV cache could be emulated
+    emulated_cache: bool  # in every layer that has one
     not_run: tuple[str, ...]  # weights that the text never reached
 
 
@@ -124,7 +124,7 @@ class Models:
             scores = self._score(predictions, windows, source, window)
         ranges = inputs.stats(), cache.stats()
         by_way = dict(zip(ways, scores, strict=True))
-        return Measured(by_way, source, drift, *ranges, emulator.cached_layers, streamed.weights_not_run())
+        return Measured(by_way, source, drift, *ranges, emulator.emulated_whole_cache, streamed.weights_not_run())
 
     def _score(
         self, predictions: list[Predictions], windows: torch.Tensor, source: SourcePass | None, window: int

@@ -51,7 +51,8 @@ def _sums(quantiser: Quantiser, x: torch.Tensor) -> torch.Tensor:
         vanishing = sizes * (sizes <= scale * info.smallest_normal * info.eps / 2)
     counts = [sizes.new_full((), x.numel()), excess.count_nonzero(), vanishing.count_nonzero()]
     norms = [torch.linalg.vector_norm(each) for each in (sizes, excess, vanishing)]
-    return torch.stack([value.double() for value in ((sizes / scale).max() / top, *counts, *norms)])
+    overshoot = (sizes.amax((-2, -1), keepdim=True) / scale).max() / top
+    return torch.stack([value.double() for value in (overshoot, *counts, *norms)])
 
 
 def _stats(quantiser: Quantiser, sums: torch.Tensor) -> RangeStats:

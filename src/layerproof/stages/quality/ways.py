@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from layerproof.settings.targets import Target
 from layerproof.streaming.emulation import WEIGHTS_ONLY, Emulation, Quantisation
+from layerproof.streaming.emulation.kv_cache import caching_modules
+from layerproof.streaming.plan import LoadPlan
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,13 @@ class Way:
         return "With activations quantised too" if only_fp4 else f"With {self.emulation}"
 
 
-def ways_to_measure(quantisation: Quantisation, targets: Sequence[Target]) -> list[Way]:
+def ways_to_measure(quantisation: Quantisation, plan: LoadPlan, targets: Sequence[Target]) -> list[Way]:
     """The weights alone come first. With no target, Hopper's way and Blackwell's follow, and all are judged."""
     declared = quantisation.as_declared()
     served = {str(target): quantisation.served_by(target.engine, target.gpu) for target in targets}
+    if not caching_modules(plan):  # no figure is given under the name of a cache that it does not have
+        declared = replace(declared, kv_cache=None)
+        served = {name: replace(emulation, kv_cache=None) for name, emulation in served.items()}
     emulations = [WEIGHTS_ONLY, *(served.values() or [replace(declared, fp4_activations=False)])]
     if declared.fp4_activations and not any(emulation.fp4_activations for emulation in emulations):
         emulations.append(declared)

@@ -47,6 +47,11 @@ class Emulator:
         # The layers whose cache has been emulated so far. None after a pass means that this family's cannot be.
         self.cached_layers: set[str] = set()
 
+    @property
+    def emulated_whole_cache(self) -> bool:
+        """After a pass: whether that is every layer which has a cache."""
+        return bool(self.cached_layers) and self.cached_layers == {layer for layer, _ in self._attention}
+
     @contextmanager
     def applying(self, emulation: Emulation, observer: Observer | None = None) -> Iterator[None]:
         streamed, earlier = self._streamed, self._streamed.weight_hook
@@ -68,8 +73,7 @@ class Emulator:
     @cached_property
     def _attention(self) -> list[tuple[str, nn.Module]]:
         plan = self._streamed.plan
-        layers = ((plan.stored_name(path), plan.model.get_submodule(path)) for path in plan.layers)
-        return [(name, attention) for name, layer in layers for attention in caching_modules(layer)]
+        return [(plan.stored_name(path), attention) for path, attention in caching_modules(plan)]
 
     def _weight(
         self, emulation: Emulation, observer: Observer | None, tensor: torch.Tensor, binding: Binding, loaded: Loaded

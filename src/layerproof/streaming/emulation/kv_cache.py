@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from transformers import DynamicCache
 
+from layerproof.streaming.plan import LoadPlan
+
 KeysAndValues = tuple[torch.Tensor, torch.Tensor]
 CacheHook = Callable[[torch.Tensor, torch.Tensor], KeysAndValues]
 
@@ -26,13 +28,12 @@ class _HookedCache(DynamicCache):
         return self.on_write(key_states, value_states)
 
 
-def caching_modules(layer: nn.Module) -> list[nn.Module]:
-    """The attention modules of a layer that write keys and values to a cache of the usual kind."""
-    return [
-        module
-        for module in layer.modules()
-        if _cache_parameter(type(module)) and not any(hasattr(module, part) for part in _SPARSE_PARTS)
-    ]
+def caching_modules(plan: LoadPlan) -> list[tuple[str, nn.Module]]:
+    """The attention modules that write keys and values, with their layers. None if the cache is of another kind."""
+    modules = [(path, module) for path in plan.layers for module in plan.model.get_submodule(path).modules()]
+    if any(getattr(module, part, None) is not None for _, module in modules for part in _SPARSE_PARTS):
+        return []
+    return [(path, module) for path, module in modules if _cache_parameter(type(module))]
 
 
 def is_latent(attention: nn.Module) -> bool:
