@@ -105,7 +105,7 @@ def test_no_more_is_decoded_at_once_than_the_window_allows(folder, fitting, larg
 
 def test_a_batch_is_one_read_and_the_routing_only_steers_it(folder, experts_read):
     binding = make_plan(open_folder(folder), False, torch.float32).bindings[STACK]
-    stack = ExpertStack(binding, WeightLoader(CPU), window_for(4), lambda tensor, *_: tensor)
+    stack = ExpertStack(binding, WeightLoader(CPU), window_for(4), lambda tensor, *_: tensor, lambda batch: batch)
     stack.expect([1, 2, 5, 8, 13, 21, EXPERTS])  # some routers have a number that stands for no expert
     asked = [1, 2, 2, 3, 13, 21, 8]
     taken = [stack.expert(number) for number in asked]

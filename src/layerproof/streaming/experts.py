@@ -1,6 +1,8 @@
 """Reads and decodes the experts that a layer's router chose: large ones one by one, and small ones in batches."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -10,22 +12,44 @@ from layerproof.io.reader import Loaded
 from layerproof.streaming.binding import Binding
 from layerproof.streaming.prefetch import Prefetcher, TensorGroup, WeightLoader
 
-# Called with each decoded weight. The model gets what it returns.
-WeightHook = Callable[[torch.Tensor, Binding, Loaded], torch.Tensor]
-ExpertNumbers = tuple[int, ...]  # of one batch, rising
-
 # Shares of the window, for each stack of a layer.
 BATCH_SHARE = 1 / 5  # a batch once decoded; some layouts hold it three times over while it is put together
 AHEAD_SHARE = 1 / 5  # what is read ahead: enough to keep every thread of the reader busy
 MIN_BATCH = 4  # experts so large that fewer fit take longer to read than to launch
 ROW_ALIGNMENT = 16  # bytes, which torch's grouped product asks of its operands
 
+ExpertNumbers = tuple[int, ...]  # of one batch, rising
+
+
+@dataclass(frozen=True)
+class ExpertBatch:
+    """Some experts of a stack, and the rows that they are about to multiply."""
+
+    stack: Binding
+    numbers: ExpertNumbers
+    values: torch.Tensor  # [experts, ...]
+    loaded: Loaded  # what they were decoded from
+    rows: torch.Tensor  # [sum(counts), K], expert by expert
+    counts: list[int]  # none is 0
+
+    @property
+    def experts(self) -> list[Binding]:
+        return [self.stack.experts[number] for number in self.numbers]
+
+
+# Called with each decoded weight. The model gets what it returns.
+WeightHook = Callable[[torch.Tensor, Binding, Loaded], torch.Tensor]
+# Does for a whole batch what a weight hook would do for each of its experts, or returns None to leave it to that.
+BatchHook = Callable[[ExpertBatch], ExpertBatch | None]
+
 
 class ExpertStack:
     """One of a layer's stacks of experts, such as `gate_up_proj`. A batch of it is one read and one decoding."""
 
-    def __init__(self, binding: Binding, loader: WeightLoader, window: int, hand_over: WeightHook) -> None:
-        self._binding, self._hand_over = binding, hand_over
+    def __init__(
+        self, binding: Binding, loader: WeightLoader, window: int, hand_over: WeightHook, hand_over_batch: BatchHook
+    ) -> None:
+        self._binding, self._hand_over, self._hand_over_batch = binding, hand_over, hand_over_batch
         fitting = int(window * BATCH_SHARE) * len(binding.like) // max(binding.like.nbytes, 1)
         self.batch_size = fitting if fitting >= MIN_BATCH else 1
         stored = max(self.batch_size * sum(tensor.length for tensor in binding.experts[0].tensors), 1)
@@ -64,22 +88,22 @@ class ExpertStack:
             self.expect(chosen)
         fused &= all(size * like.itemsize % ROW_ALIGNMENT == 0 for size in like.shape[1:])
         products, start = rows.new_zeros(len(rows), like.shape[1 if transposed else 2]), 0
-        for batch in tuple(self._coming):
-            sizes = [counts[number] for number in batch]
-            own = slice(start, start + sum(sizes))
-            products[own], start = self._batch_product(batch, rows[own], sizes, transposed, fused), own.stop
+        for numbers in tuple(self._coming):
+            own = [counts[number] for number in numbers]
+            batch = ExpertBatch(self._binding, numbers, *self._decode(numbers), rows[start : start + sum(own)], own)
+            products[start : start + sum(own)] = self._batch_product(batch, transposed, fused and len(numbers) > 1)
+            start += sum(own)
+            del batch  # before the next is decoded
         return products
 
-    def _batch_product(
-        self, batch: ExpertNumbers, rows: torch.Tensor, sizes: list[int], transposed: bool, fused: bool
-    ) -> torch.Tensor:
-        values, loaded = self._decode(batch)
-        decoded, experts = values.unbind(), self._binding.experts
-        weights = [self._hand_over(each, experts[number], loaded) for number, each in zip(batch, decoded, strict=True)]
-        if fused and len(batch) > 1 and all(weight is each for weight, each in zip(weights, decoded, strict=True)):
-            ends = torch.tensor(sizes, device="cpu").cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
-            return torch._grouped_mm(rows, values.mT if transposed else values, offs=ends)
-        pairs = zip(rows.split_with_sizes(sizes), weights, strict=True)
+    def _batch_product(self, batch: ExpertBatch, transposed: bool, fused: bool) -> torch.Tensor:
+        handed = self._hand_over_batch(batch)
+        if handed and fused:
+            ends = torch.tensor(batch.counts, device="cpu").cumsum(0, dtype=torch.int32)
+            values = handed.values.mT if transposed else handed.values
+            return torch._grouped_mm(handed.rows, values, offs=ends.to(values.device, non_blocking=True))
+        weights = handed.values if handed else map(self._hand_over, batch.values, batch.experts, repeat(batch.loaded))
+        pairs = zip((handed or batch).rows.split_with_sizes(batch.counts), weights, strict=True)
         return torch.cat([torch.mm(own, weight.mT if transposed else weight) for own, weight in pairs])
 
     def _decode(self, batch: ExpertNumbers) -> tuple[torch.Tensor, Loaded]:

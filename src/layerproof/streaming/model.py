@@ -14,7 +14,7 @@ from layerproof.formats.weight import Format
 from layerproof.io.reader import Loaded
 from layerproof.models.names import role_of
 from layerproof.streaming.binding import Binding
-from layerproof.streaming.experts import ExpertStack, RoutedExperts, WeightHook
+from layerproof.streaming.experts import BatchHook, ExpertBatch, ExpertStack, RoutedExperts, WeightHook
 from layerproof.streaming.lazy import LazyStack, LazyTable, LazyTensor, make_on_reading
 from layerproof.streaming.plan import LoadPlan
 from layerproof.streaming.prefetch import Prefetcher, TensorGroup, WeightLoader
@@ -51,6 +51,7 @@ class StreamedModel(AirLLMBaseModel):
         self.layer_names = [*plan.layers, *filter(None, [plan.head])]
         self.loader = WeightLoader(device, pinned_budget)
         self.weight_hook: WeightHook | None = None
+        self.batch_hook: BatchHook | None = None  # a faster way to the same end, in a grouped product
         self.loops = True  # whether the first layer follows the head, as in generation. If not, the head is kept.
         self._ran: set[Binding] = set()
         self._window, self._prefetcher = window, Prefetcher(self.loader)
@@ -147,10 +148,16 @@ class StreamedModel(AirLLMBaseModel):
         self._ran.add(binding)
         return self.weight_hook(tensor, binding, loaded) if self.weight_hook else tensor
 
+    def _hand_over_batch(self, batch: ExpertBatch) -> ExpertBatch | None:
+        self._ran.update(batch.experts)
+        if self.weight_hook is None:
+            return batch
+        return self.batch_hook(batch) if self.batch_hook else None
+
     def _stack(self, module: nn.Module, binding: Binding) -> ExpertStack:
         if module not in self._routed:
             self._routed[module] = RoutedExperts(module)
-        stack = ExpertStack(binding, self.loader, self._window, self._hand_over)
+        stack = ExpertStack(binding, self.loader, self._window, self._hand_over, self._hand_over_batch)
         self._routed[module].stacks.append(stack)
         return stack
 

@@ -115,7 +115,11 @@ class Models:
         with self.stream(self.shards, window) as streamed:
             emulator = Emulator(streamed, self.quantisation)
             # Ranges are measured on unrounded values, so that one bad scale does not implicate the next.
-            plain = Pass(streamed, windows, partial(emulator.applying, WEIGHTS_ONLY, Observer(inputs.add, cache.add)))
+            plain = Pass(
+                streamed,
+                windows,
+                partial(emulator.applying, WEIGHTS_ONLY, Observer(inputs.add, cache.add, inputs.add_each)),
+            )
             passes = [plain, *(Pass(streamed, windows, partial(emulator.applying, way)) for way in ways[1:])]
             if drift:
                 passes[0] = replace(plain, after=drift.accumulated)

@@ -15,14 +15,16 @@ import torch
 from torch import nn
 
 from layerproof.formats.nvfp4.format import BLOCK
+from layerproof.formats.weight import Weight
 from layerproof.io.reader import Loaded
 from layerproof.models.names import role_of
 from layerproof.streaming.binding import Binding
 from layerproof.streaming.emulation.inputs import HookedWeight
 from layerproof.streaming.emulation.kv_cache import KeysAndValues, caching_modules, hook_cache, is_latent
 from layerproof.streaming.emulation.quantisation import Quantisation
-from layerproof.streaming.emulation.quantiser import Quantiser
+from layerproof.streaming.emulation.quantiser import Quantiser, can_round_together, round_together
 from layerproof.streaming.emulation.way import WEIGHTS_ONLY, Emulation, Rounding
+from layerproof.streaming.experts import ExpertBatch
 from layerproof.streaming.model import StreamedModel
 
 __all__ = ["WEIGHTS_ONLY", "Emulation", "Emulator", "Observer", "Quantisation", "Quantiser", "Rounding"]
@@ -37,6 +39,8 @@ class Observer:
 
     on_input: Callable[[Quantiser, torch.Tensor], None]
     on_cache: Callable[[Quantiser, torch.Tensor], None]
+    # In place of `on_input`, for many small experts at once: their quantisers, their rows, and how many each has.
+    on_inputs: Callable[[list[Quantiser], torch.Tensor, list[int]], None] | None = None
 
 
 class Emulator:
@@ -54,11 +58,13 @@ class Emulator:
 
     @contextmanager
     def applying(self, emulation: Emulation, observer: Observer | None = None) -> Iterator[None]:
-        streamed, earlier = self._streamed, self._streamed.weight_hook
+        streamed = self._streamed
         rounding = emulation.kv_cache or (observer and self._declared.kv_cache)
         with ExitStack() as stack:
-            stack.callback(setattr, streamed, "weight_hook", earlier)
+            stack.callback(setattr, streamed, "weight_hook", streamed.weight_hook)
+            stack.callback(setattr, streamed, "batch_hook", streamed.batch_hook)
             streamed.weight_hook = partial(self._weight, emulation, observer)
+            streamed.batch_hook = partial(self._batch, emulation, observer)
             for layer, attention in self._attention if rounding else ():
                 assert rounding
                 quantisers = self._quantisation.kv_quantisers(layer, rounding, stored=emulation.stored_kv_scales)
@@ -81,10 +87,8 @@ class Emulator:
         if tensor.ndim == 3 and binding.experts:  # a stack used whole mixes its experts
             return tensor
         weights, stored = [part.weight for part in binding.parts], self._quantisation
-        if emulation.shared_expert_scales if role_of(weights[0].name).is_routed else emulation.shared_scales:
-            shared = stored.shared_global_scales
-            if scales := {w.global_scale: [shared[w.name]] for w in weights if w.global_scale and w.name in shared}:
-                tensor = self._decoded_again(binding, replace(loaded, scalars=loaded.scalars | scales))
+        if rescaled := self._with_shared_scales(emulation, weights, loaded):
+            tensor = binding.make(rescaled)
         if not (observer or emulation.fp4_activations or emulation.fp8_activations):
             return tensor
         inputs = [
@@ -94,9 +98,42 @@ class Emulator:
         ]
         return HookedWeight.of(tensor, partial(self._input, emulation, observer, inputs)) if inputs else tensor
 
-    def _decoded_again(self, binding: Binding, loaded: Loaded) -> torch.Tensor:
-        whole, expert = self._streamed.plan.bindings[binding.target], role_of(binding.parts[0].weight.name).expert
-        return binding.make(loaded) if binding is whole or expert is None else whole.make_experts([expert], loaded)[0]
+    def _batch(self, emulation: Emulation, observer: Observer | None, batch: ExpertBatch) -> ExpertBatch | None:
+        """What `_weight` and `_input` would make of each expert, in a few launches. None unless they are alike."""
+        weights, stored = [part.weight for expert in batch.experts for part in expert.parts], self._quantisation.inputs
+        is_hooked = observer or emulation.fp4_activations or emulation.fp8_activations
+        quantisers = [stored[weight.name] for weight in weights if weight.name in stored] if is_hooked else []
+        if quantisers:
+            is_plain = len(quantisers) == len(weights) and not any(weight.pre_quant_scale for weight in weights)
+            is_alike = is_plain and can_round_together(quantisers) and _fits(quantisers[0], batch.rows)
+            if not is_alike or (observer and not observer.on_inputs):
+                return None
+            batch = replace(batch, rows=self._rows(emulation, observer, quantisers, batch))
+        if rescaled := self._with_shared_scales(emulation, weights, batch.loaded):
+            batch = replace(batch, values=batch.stack.make_experts(batch.numbers, rescaled))
+        return batch
+
+    def _rows(
+        self, emulation: Emulation, observer: Observer | None, quantisers: list[Quantiser], batch: ExpertBatch
+    ) -> torch.Tensor:
+        """`quantisers` are those of each expert's matrices in turn."""
+        matrices = len(quantisers) // len(batch.numbers)
+        by_matrix = [quantisers[first::matrices] for first in range(matrices)]
+        if observer and observer.on_inputs:
+            for each in by_matrix:
+                observer.on_inputs(each, batch.rows, batch.counts)
+        if not emulation.rounds(quantisers[0].rounding):
+            return batch.rows
+        widest = [max(own, key=lambda each: each.scale or 0.0) for own in zip(*by_matrix, strict=True)]
+        return round_together(widest, batch.rows, batch.counts)
+
+    def _with_shared_scales(self, emulation: Emulation, weights: list[Weight], loaded: Loaded) -> Loaded | None:
+        """None if the engine decodes each of these under its own global scale."""
+        if not (emulation.shared_expert_scales if role_of(weights[0].name).is_routed else emulation.shared_scales):
+            return None
+        shared = self._quantisation.shared_global_scales
+        scales = {w.global_scale: [shared[w.name]] for w in weights if w.global_scale and w.name in shared}
+        return replace(loaded, scalars=loaded.scalars | scales) if scales else None
 
     def _input(
         self, emulation: Emulation, observer: Observer | None, inputs: list[_Input], x: torch.Tensor

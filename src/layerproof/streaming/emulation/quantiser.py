@@ -1,8 +1,10 @@
 """Rounds a projection's input, or a layer's keys or values, as an engine's kernel does."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -53,3 +55,28 @@ class Quantiser:
         top = LARGEST[self.rounding]
         rounded: torch.Tensor = (x / scale).clamp_(-top, top).to(FP8_DTYPES[self.rounding]).float() * scale
         return rounded
+
+
+def scales_by_row(quantisers: Sequence[Quantiser], counts: list[int], device: torch.device) -> torch.Tensor:
+    """Each one's stored scale, as many times as its count: [rows, 1]. Nothing here waits for the device."""
+    scales = np.repeat(np.array([each.scale for each in quantisers], np.float32), counts)
+    return torch.from_numpy(scales).to(device, non_blocking=True)[:, None]
+
+
+def can_round_together(quantisers: Sequence[Quantiser]) -> bool:
+    """Whether they differ in no more than one stored scale each, and none measures a scale over several rows."""
+    kinds = {(each.rounding, type(each.scale), each.group, each.power_of_two) for each in quantisers}
+    first = quantisers[0]
+    by_row = isinstance(first.scale, float) or (first.scale is None and first.rounding is not Rounding.NVFP4)
+    return len(kinds) == 1 and by_row
+
+
+def round_together(quantisers: Sequence[Quantiser], x: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    """Each rounds its own rows of `x`, as many as its count."""
+    first = quantisers[0]
+    if first.scale is None:
+        return first.round(x)
+    scales: Any = scales_by_row(quantisers, counts, x.device)
+    if first.rounding is Rounding.NVFP4:
+        return round_activations(x, scales[..., None]).to(x.dtype)
+    return first._round_fp8(x.float(), scales).to(x.dtype)
