@@ -4,6 +4,8 @@ from layerproof.checkpoint.opening import open_folder
 from layerproof.engines import ENGINES
 from layerproof.engines.engine import Engine
 from layerproof.engines.gpus import GPUS
+from layerproof.formats.declaration import PLAIN
+from layerproof.formats.weight import Dialect
 from layerproof.settings import Settings
 from layerproof.stages.structure import check_structure
 from tests.support.checkpoints import CHECKPOINTS
@@ -34,7 +36,7 @@ def test_a_row_is_all_that_the_structure_stage_needs_of_an_engine(monkeypatch):
         name="picky",
         title="Picky",
         version="1.2",
-        excludes=lambda listed, names: "o_proj" in names[0],
+        readers={Dialect.MODELOPT: lambda declaration, module: PLAIN if "o_proj" in module.names[0] else None},
         refused_algorithms=frozenset({"NVFP4"}),
     )
     monkeypatch.setitem(ENGINES, picky.name, picky)

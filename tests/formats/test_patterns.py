@@ -1,6 +1,7 @@
 import pytest
 
-from layerproof.engines import ENGINES
+from layerproof.engines import sglang, vllm
+from layerproof.engines.engine import Kind, Module
 from layerproof.formats import patterns
 from layerproof.formats.patterns import BadPatternError, NameList
 from layerproof.formats.weight import Dialect
@@ -16,7 +17,8 @@ NAME = "model.layers.10.mlp.gate_up_proj"
         ("mlp", {"vllm", "sglang"}),
         ("mlp.gate", {"vllm"}),
         ("model.layers.1", {"vllm"}),
-        ("gate*", {"sglang"}),
+        ("gate*", {"vllm", "sglang"}),  # vLLM drops the star, and finds the rest
+        ("*e_up*", {"modelopt", "sglang"}),
         ("re:.*mlp.gate", {"compressed_tensors"}),
         ("re:.*mlp.gate$", set()),
         ("re:mlp", set()),
@@ -24,10 +26,11 @@ NAME = "model.layers.10.mlp.gate_up_proj"
 )
 def test_each_reader_has_its_own_reading(entry, readers):
     names = NameList([entry])
-    everyone = {
-        dialect.name.lower(): dialect.spec for dialect in (Dialect.MODELOPT, Dialect.COMPRESSED_TENSORS)
-    } | ENGINES
-    assert {name for name, reader in everyone.items() if reader.excludes(names, [NAME])} == readers
+    module = Module(Kind.LINEAR, (NAME,), (), "qwen3", is_known=True)
+    dialects = (Dialect.MODELOPT, Dialect.COMPRESSED_TENSORS)
+    everyone = {dialect.name.lower(): dialect.spec.excludes(names, [NAME]) for dialect in dialects}
+    everyone |= {"vllm": vllm.excludes(names, module), "sglang": sglang.excludes(names, module)}
+    assert {name for name, is_excluded in everyone.items() if is_excluded} == readers
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
-"""What layerproof knows of a serving engine. These rules were read from the engines' source; no engine is run."""
+"""What layerproof knows of a serving engine. Each engine's file says how it is known."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
 
-from layerproof.formats.declaration import Declaration
-from layerproof.formats.patterns import NameList
-from layerproof.formats.weight import Dialect
+from layerproof.engines.gpus import Gpu
+from layerproof.formats.declaration import Declaration, Scheme
+from layerproof.formats.weight import Dialect, Format
 
 # Projections that engines run as one matrix, and vLLM's name for it.
 FUSED_GROUPS = {
@@ -18,6 +19,49 @@ FUSED_GROUPS = {
     ("in_proj_qkv", "in_proj_z"): "in_proj_qkvz",
     ("in_proj_b", "in_proj_a"): "in_proj_ba",
 }
+# What an engine reads for a module whose members the config treats differently. It then refuses to start.
+DIVIDED = Scheme(Format.UNSUPPORTED, algorithm="several schemes")
+
+Spellings = tuple[str, ...]  # of one name
+
+
+class Kind(Enum):
+    LINEAR = auto()  # one projection, or a fused group
+    EXPERTS = auto()  # all of a layer's routed experts
+    ROUTER = auto()
+    HEAD = auto()
+    TIED_HEAD = auto()
+    EMBEDDING = auto()
+    COMPRESSOR = auto()  # DeepSeek-V4's, of keys and values
+
+
+class Module(NamedTuple):
+    kind: Kind
+    names: Spellings  # such as model.layers.0.self_attn.qkv_proj, or model.layers.0.mlp.experts
+    members: tuple[Spellings, ...]  # the projections of a fused group or of the first expert; else none
+    model_type: str
+    is_known: bool  # if not, the engine may fuse it or name it in some other way
+
+
+# The scheme with which an engine builds a module, under a config; None where that is not known.
+ConfigReader = Callable[[Declaration, Module], Scheme | None]
+
+
+class LayerTraits(NamedTuple):
+    """What, beside the GPU, decides the kernel that a layer is given."""
+
+    dialect: Dialect | None  # None unless it is NVFP4
+    is_w4a4: bool
+    is_experts: bool
+    is_gated: bool = True
+
+
+class ExpertLimits(NamedTuple):
+    """What a kernel for routed experts does not pad."""
+
+    width: int = 1  # an expert's intermediate size on each rank must be a multiple of this
+    hidden: int = 1  # and the hidden size of this
+    even: bool = False  # under expert parallelism, every rank must have as many experts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +69,34 @@ class Engine:
     name: str  # as --target spells it
     title: str
     version: str  # the one that these rules describe
-    # Whether it leaves a module, given by its spellings, unquantised under a list that is not compressed-tensors'.
-    excludes: Callable[[NameList, Sequence[str]], bool]
+
+    # Its loader.
+    readers: Mapping[Dialect, ConfigReader] = field(
+        default_factory=dict
+    )  # it follows any other dialect as that is meant
+    never_quantises: Callable[[Module, Scheme], bool] = lambda module, scheme: False  # though it is declared so
     refused_algorithms: frozenset[str] = frozenset()  # values of ModelOpt's quant_algo
-    # Its objections to hf_quant_config.json, where that is the only config. Each reads on from "does not load".
-    quant_config_refusals: Callable[[Declaration, Mapping[str, Any]], Iterable[str]] = lambda declaration, table: ()
+    refused_in_nvfp4: frozenset[str] = frozenset()  # projections, by the last part of their names
+    # Its objections to the quantisation config that it goes by, given also as written and with the model_type.
+    # Each reads on from "does not load".
+    config_refusals: Callable[[Declaration, Mapping[str, Any], str], Iterable[str]] = lambda *_: ()
+    without_architectures: str = ""  # what it does with a config.json that has none, reading on from its name
+    # Whether it stops at a tensor for which it has no parameter, given the tensor's name and the model_type.
+    refuses_stray: Callable[[str, str], bool] = lambda tensor, model_type: False
     own_configs: frozenset[str] = frozenset()  # model types whose config it does not leave to transformers' class
     unties_stored_head: bool = False  # it uses a stored lm_head even if the config ties it to the embedding
-    separate_expert_scales_on: tuple[str, ...] = ()  # the GPUs on which gate and up keep their own global scales
     loads_nvfp4: Mapping[Dialect, bool] = field(default_factory=dict)  # of a dialect that is left out, it is not known
     mixes_expert_formats: bool = False  # whether a routed expert's down_proj may be in another format than the rest
     rotates_at: tuple[str, ...] = ()  # the locations in a transform_config that it applies, to linear layers on one GPU
+
+    # Its kernels.
+    expert_limits: Callable[[Gpu, LayerTraits], ExpertLimits] = lambda gpu, layer: ExpertLimits()
+    input_multiples: Mapping[str, int] = field(default_factory=dict)  # of a linear layer on each rank, by quant_algo
+    needs_an_expert_per_rank: frozenset[str] = frozenset()  # model types
+    # What becomes of the global scales of a fused group, if they differ.
+    unequal_scales: Callable[[Gpu, LayerTraits], Literal["merged", "kept", "refused"]] = lambda gpu, layer: "merged"
+
+    def scheme_of(self, declaration: Declaration, module: Module) -> Scheme | None:
+        """How it reads a config for one of its modules. None where that is not known."""
+        reader = self.readers.get(declaration.dialect or Dialect.MODELOPT)
+        return reader(declaration, module) if reader else None

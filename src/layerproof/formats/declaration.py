@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from layerproof.formats.patterns import NameList
+from layerproof.formats.patterns import NameList, parents_of
 from layerproof.formats.weight import Dialect, Format
 
 EXCLUSION_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
@@ -28,6 +29,7 @@ class Scheme(NamedTuple):
 
 
 PLAIN = Scheme(Format.PLAIN)
+NO_NAMES = NameList(())
 
 
 class Rotation(NamedTuple):
@@ -54,6 +56,17 @@ class Declaration:
     fp8_suffix: str | None = None  # which of weight_scale and weight_scale_inv its loaders look for, if only one
     status: str | None = None  # compressed-tensors' quantization_status
     rotations: Sequence[Rotation] = ()
+    lists: Mapping[str, NameList] = field(default_factory=dict)  # the parts of `excluded`, by the keys that are there
+    is_nested: bool = False  # under the key `quantization`, as in hf_quant_config.json
+
+    def list_under(self, keys: Sequence[str]) -> NameList:
+        """An engine reads one exclusion list only: that of the first of its keys which is there."""
+        return next((self.lists[key] for key in keys if key in self.lists), NO_NAMES)
+
+    @cached_property
+    def first_below(self) -> dict[str, Scheme]:
+        """For each module that holds any of `layers`, the scheme of the first."""
+        return {parent: scheme for name, scheme in reversed(self.layers.items()) for parent in parents_of(name)}
 
     @property
     def unread_scheme(self) -> Scheme | None:

@@ -5,12 +5,14 @@ import math
 import re
 import time
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import regex
 
 # Real patterns take microseconds a name, and a model has a few thousand names that differ in more than the expert.
 PATTERN_SECONDS = 5.0  # for all the matching of one list
 MAX_PATTERN_LENGTH = 100_000  # an alternation of every layer of a large model is under 10,000
+MAX_DEPTH = 16
 MAX_REPEATS = 100_000  # counted repeats are unrolled when compiled, which has no time limit
 
 
@@ -29,6 +31,23 @@ class NameList:
         self._seconds_left = PATTERN_SECONDS
         self._has_substring: dict[str, bool] = {}
 
+    def has(self, names: Sequence[str]) -> bool:
+        """Exact names."""
+        return not self.entries.isdisjoint(names)
+
+    def names_a_child(self, names: Sequence[str]) -> bool:
+        """Any entry that begins with a name and a dot."""
+        return not self._parents.isdisjoint(names)
+
+    @cached_property
+    def leaves(self) -> frozenset[str]:
+        """The last dotted part of each entry."""
+        return frozenset(entry.rpartition(".")[2] for entry in self.entries)
+
+    @cached_property
+    def _parents(self) -> frozenset[str]:
+        return frozenset(parent for entry in self.entries for parent in parents_of(entry))
+
     def matches_glob(self, names: Sequence[str]) -> bool:
         """Exact names and globs."""
         return any(name in self.entries or self._any_glob.match(name) for name in names)
@@ -46,9 +65,7 @@ class NameList:
 
     def matches_regex(self, names: Sequence[str]) -> bool:
         """Exact names, and `re:` patterns anchored at the start. No globs."""
-        if not self.entries.isdisjoint(names):
-            return True
-        return any(self._matches(entry, name) for entry in self._patterns for name in names)
+        return self.has(names) or any(self._matches(entry, name) for entry in self._patterns for name in names)
 
     def _matches(self, entry: str, name: str) -> bool:
         started = time.thread_time()
@@ -60,6 +77,12 @@ class NameList:
             raise BadPatternError(f"{entry!a:.200} takes over {PATTERN_SECONDS:g} s to match.") from None
         finally:
             self._seconds_left -= time.thread_time() - started
+
+
+def parents_of(name: str) -> list[str]:
+    """The names of the modules that hold it, as deep as any model nests them."""
+    parts = name.split(".", MAX_DEPTH)
+    return [".".join(parts[:end]) for end in range(1, len(parts))]
 
 
 def _compiled(entry: str) -> regex.Pattern[str]:

@@ -97,6 +97,13 @@ class Fixture:
         self.take(name)
         self.put(name, {"weight": values})
 
+    def make_fit_for_sglang(self) -> None:
+        """It does not load a kv_b_proj in NVFP4, whatever else is wrong."""
+        for name in self.sites("kv_b_proj"):
+            if f"{name}.{self.global_scale}" in self.tensors:
+                self.dequantise(name)
+                self.exclude(name)
+
     @property
     def declarations(self) -> list[dict[str, Any]]:
         """The quantisation config in each file that has one."""

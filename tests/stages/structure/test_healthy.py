@@ -109,6 +109,7 @@ def multimodal_prefixes_that_differ_between_config_and_files(specimen):
     specimen.exclude("model.vision_tower.encoder.layers.0.self_attn.q_proj")
     declared = specimen.config.pop("quantization_config")
     specimen.config = {"model_type": "llava", "text_config": specimen.config, "quantization_config": declared}
+    specimen.config["architectures"] = ["LlavaForConditionalGeneration"]
 
 
 def stacked_experts(specimen):

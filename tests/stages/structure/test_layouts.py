@@ -107,7 +107,7 @@ def test_a_language_model_under_llm_config_has_its_layers_counted(specimen_of):
     specimen = specimen_of("llama-modelopt")
     specimen.take("model.layers.1")
     specimen.tensors = {f"llm.{name}": tensor for name, tensor in specimen.tensors.items()}
-    specimen.config = {"model_type": "wrapper", "llm_config": specimen.config}
+    specimen.config = {"model_type": "wrapper", "architectures": ["Wrapper"], "llm_config": specimen.config}
     assert verdicts(written(specimen)) == [("missing-layer", "error", "llm.model.layers.1")]
 
 

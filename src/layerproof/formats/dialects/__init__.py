@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from layerproof.formats.declaration import FORMAT_METHODS, Declaration, typed
+from layerproof.formats.declaration import EXCLUSION_KEYS, FORMAT_METHODS, Declaration, typed
+from layerproof.formats.patterns import NameList
 from layerproof.formats.weight import Dialect, Weight
 
 
@@ -35,11 +36,17 @@ def has_reader(table: Mapping[str, Any]) -> bool:
 
 def read_declaration(file: str, table: Mapping[str, Any]) -> Declaration:
     """`table` is config.json's quantization_config, or all of hf_quant_config.json."""
-    table = typed(table, "quantization", dict) or table
+    nested = typed(table, "quantization", dict)
+    table = nested or table
     # An FP8 or MXFP4 model whose experts are NVFP4 keeps its own quant_method, and gains ModelOpt's keys.
     dialect = dialect_of(typed(table, "quant_method", str).lower()) or Dialect.MODELOPT
     assert dialect.spec.read is not None
-    return dialect.spec.read(file, table)
+    declaration = dialect.spec.read(file, table)
+    if dialect not in (Dialect.MODELOPT, Dialect.COMPRESSED_TENSORS):
+        return declaration
+    keys = [key for key in EXCLUSION_KEYS if key in table]
+    lists = {key: NameList(table[key] or ()) if keys[1:] else declaration.excluded for key in keys}
+    return replace(declaration, lists=lists, is_nested=bool(nested))
 
 
 def adopt_declared_dialect(weights: dict[str, Weight], config: Mapping[str, Any]) -> None:

@@ -85,6 +85,7 @@ def every_experts_down_proj_left_plain(fixture: Fixture) -> str:
 @fault("rotation-not-applied", target="sglang:h100")
 def rotation_at_run_time_on_sglang(fixture: Fixture) -> str:
     fixture.only_in(Dialect.COMPRESSED_TENSORS)
+    fixture.make_fit_for_sglang()
     uses = [{"targets": ["re:.*o_proj"], "location": location} for location in ("input", "weight_input")]
     fixture.declarations[0]["transform_config"] = {"config_groups": {"v": {"type": "hadamard", "apply": uses}}}
     return CONFIG

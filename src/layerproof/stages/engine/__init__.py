@@ -18,7 +18,13 @@ from layerproof.stages.engine.refusals import LOADER_REFUSES, refusal
 
 DEFAULT_TARGET = Target(engine=VLLM.name, gpu="h100")
 # The structure stage's stand-ins for what the loader decides. Its rules on values and on kernels' sizes are not here.
-LOADER_DECIDES = ("engine-refuses", "exclusion-misread", "plain-layer-declared-quantised")
+LOADER_DECIDES = (
+    "engine-refuses",
+    "exclusion-misread",
+    "plain-layer-declared-quantised",
+    "packed-layer-excluded",
+    "stray-tensor",
+)
 
 
 class EngineMetrics(Metrics, frozen=True):

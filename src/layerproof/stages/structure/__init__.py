@@ -24,6 +24,7 @@ from layerproof.stages.structure import (
     fusion,
     layers,
     loading,
+    parallelism,
     parts,
     processor,
     quantisation_status,
@@ -34,6 +35,7 @@ from layerproof.stages.structure import (
     siblings,
     source_tensors,
     stop_tokens,
+    strays,
     targets,
     tokenizer,
     tying,
@@ -67,7 +69,9 @@ QUESTIONS = (
     fusion,
     declarations,
     quantisation_status,
+    strays,
     targets,
+    parallelism,
     rotations,
 )
 
@@ -109,7 +113,7 @@ def check_structure(checkpoint: Checkpoint, settings: Settings, source: Checkpoi
             layers=len(context.layers.get(context.decoder, ())),
             weights=Counter(str(weight.format) for weight in context.weights),
             dialect=checkpoint.foreign_dialect or next((str(w.dialect) for w in context.weights if w.dialect), None),
-            tensor_parallel_sizes=targets.working_sizes(context),
+            tensor_parallel_sizes=parallelism.working_sizes(context),
             engine_rules_read_from={engine.name: engine.version for engine in ENGINES.values()},
         ),
     )

@@ -10,7 +10,7 @@ from layerproof.checkpoint.description import Checkpoint, DamageKind
 from layerproof.checkpoint.matching import Matching, match
 from layerproof.core.findings import Finding, NotChecked, Rule, Severity, Violation
 from layerproof.engines import ENGINES
-from layerproof.engines.engine import Engine
+from layerproof.engines.engine import Engine, LayerTraits
 from layerproof.formats.grouping import owner_of
 from layerproof.formats.weight import Format, Weight
 from layerproof.models.architecture import Architecture
@@ -166,6 +166,17 @@ class StructureContext:
     def is_language_model(self, role: Role) -> bool:
         """In the decoder or an MTP layer. Towers and codecs are built less evenly."""
         return role.stack == self.decoder or self.is_mtp(role)
+
+    def layer_of(self, weight: Weight) -> LayerTraits:
+        """What engines choose its kernel by."""
+        role, scheme = self.roles[weight.name], self.schemes.quantised_as(weight.name)
+        is_w4a4 = scheme.static_inputs or scheme.dynamic_inputs if scheme else weight.input_scale is not None
+        dialect = weight.dialect if weight.format is Format.NVFP4 else None
+        return LayerTraits(dialect, is_w4a4, role.is_routed, not role.is_routed or self._experts_are_gated)
+
+    @cached_property
+    def _experts_are_gated(self) -> bool:
+        return any(role.leaf in ("gate_proj", "gate_up_proj") for role in self.roles.values() if role.is_routed)
 
     @property
     def engines(self) -> list[Engine]:

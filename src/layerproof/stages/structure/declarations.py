@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from layerproof.checkpoint.description import CONFIG, QUANT_CONFIG
 from layerproof.checkpoint.lone_scales import is_table_part
 from layerproof.core.findings import Finding, NotChecked, Rule, Severity, Violation
-from layerproof.engines import ENGINES
+from layerproof.engines.modules import spellings
 from layerproof.formats.declaration import PLAIN, Declaration, Scheme
 from layerproof.formats.dialects.foreign import is_opaque
 from layerproof.formats.dialects.modelopt import SCALING_ALGORITHMS
 from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.formats.weight import Dialect, Format, Weight
 from layerproof.stages.structure.context import VISION, Findings, StructureContext, condensed_first, graded
+from layerproof.stages.structure.exclusions import PLAIN_LAYER_DECLARED_QUANTISED, contradictions
 from layerproof.stages.structure.expected_parts import FORMS
-from layerproof.stages.structure.schemes import spellings
 
 # Names that are a Linear in every family. DeepSeek-V4's o_a_proj is block-diagonal, and quantisers may pass it over.
 # Mistral's wq and the like have the roles of q_proj and the like; another family's wk may be an indexer's.
@@ -29,14 +29,6 @@ SENSITIVE = {
 }
 
 
-EXCLUSION_MISREAD = Rule(
-    "exclusion-misread",
-    summary="An engine reads ModelOpt's exclusion list in a way that contradicts the tensors.",
-    why="vLLM takes an entry as a substring of a layer's name, and SGLang as the whole name or one dotted part. So "
-    "`mlp.gate` excludes `mlp.gate_up_proj` in vLLM, and nothing in SGLang. "
-    "It is a warning when every target is the other engine.",
-    hint="List the layers by their full names.",
-)
 BAD_QUANTISATION_CONFIG = Rule(
     "bad-quantisation-config",
     summary="The quantisation config is malformed, or has a `re:` pattern that is invalid or too slow.",
@@ -48,20 +40,6 @@ UNDECLARED_QUANTISATION = Rule(
     summary="Weights are quantised, but no config says so.",
     why="Engines build unquantised layers, and refuse the weights or load them without their scales.",
     hint="Restore quantization_config in config.json, or hf_quant_config.json.",
-)
-PLAIN_LAYER_DECLARED_QUANTISED = Rule(
-    "plain-layer-declared-quantised",
-    summary="The config declares a linear layer quantised whose weight is not.",
-    why="The engine builds a quantised layer and never fills its scales. Outside the decoder (MTP layers, vision "
-    "towers) it is a warning, as engines may not build those at all. It is one too for stacked experts, if no "
-    "expert is quantised.",
-    hint="Add the layer to the exclusion list: `ignore` in config.json, `exclude_modules` in hf_quant_config.json.",
-)
-PACKED_LAYER_EXCLUDED = Rule(
-    "packed-layer-excluded",
-    summary="The config excludes, or does not target, a layer whose weight is quantised.",
-    why="The engine builds an unquantised layer, and refuses the weight or loads its codes as values.",
-    hint="Take the layer off the exclusion list, or narrow the pattern that matches it.",
 )
 FORMAT_MISMATCH = Rule(
     "format-mismatch",
@@ -84,11 +62,12 @@ def declared_formats(context: StructureContext) -> Findings:
     if is_opaque(foreign):
         return
     schemes, config_file = context.schemes, context.checkpoint.config_file
-    linears = _linear_layers(context)
+    linears = linear_layers(context)
     cases: dict[Rule, list[tuple[Violation, Severity]]] = {}
-    for weight in linears if schemes.declarations else ():
-        for rule, detail, severity in _contradictions(context, weight):
-            cases.setdefault(rule, []).append((Violation(weight.name, detail), severity))
+    if schemes.declarations:
+        for rule, case, severity in contradictions(context, linears):
+            cases.setdefault(rule, []).append((case, severity))
+        cases[FORMAT_MISMATCH] = [(case, "error") for case in _other_formats(context, linears)]
     for case in _dequantised(context, linears):
         cases.setdefault(PLAIN_LAYER_DECLARED_QUANTISED, []).append((case, "error"))
     disagreements = list(_disagreements(context, linears))
@@ -127,7 +106,7 @@ def sensitive_layers(context: StructureContext) -> Findings:
     yield from SENSITIVE_LAYER_QUANTISED.over(cases)
 
 
-def _linear_layers(context: StructureContext) -> list[Weight]:
+def linear_layers(context: StructureContext) -> list[Weight]:
     """Whatever is quantised, and the plain matrices that are known to be Linears by their name or by their peers."""
     matrices = [weight for weight in context.weights if len(weight.shape) == 2 or weight.is_stack]
     quantised_parts = {context.roles[weight.name].part for weight in matrices if weight.format is not Format.PLAIN}
@@ -176,46 +155,18 @@ def _dequantised(context: StructureContext, linears: list[Weight]) -> Iterator[V
             yield Violation(weight.name, f"is {weight.data.dtype}, but {file} declares it {declared}")
 
 
-def _contradictions(context: StructureContext, weight: Weight) -> Iterator[tuple[Rule, str, Severity]]:
-    schemes, role = context.schemes, context.roles[weight.name]
-    declaration, is_plain = schemes.declarations[0], weight.format is Format.PLAIN
-    meant = schemes.scheme_of(weight.name)
-    if meant is None:
-        return
-    if detail := _other_tiles(weight, meant, declaration) if any(role.leaf in form for form in FORMS) else "":
-        yield FORMAT_MISMATCH, detail, "error"
-    if declaration.dialect is None and weight.format is not Format.NVFP4 and meant.format is Format.PLAIN:
-        return  # FP8 or MXFP4 as in the source, on which such a config is silent
-    read = {name: schemes.scheme_of(weight.name, engine) or meant for name, engine in ENGINES.items()}
-    misled = [engine for engine, scheme in read.items() if (scheme.format is Format.PLAIN) != is_plain]
-    is_served = context.in_decoder(role) or role.part == "lm_head"
-    if len(misled) == len(read) and (meant.format is Format.PLAIN) != is_plain:
-        if is_plain:
-            assert weight.data is not None
-            detail = f"is {weight.data.dtype}, but {declaration.file} declares it {_format_name(meant)}"
-            # A stack of experts is no Linear to a quantiser that does not know its family, so is passed over.
-            is_passed_over = weight.is_stack and not any(context.roles[each.name].is_routed for each in context.nvfp4)
-            severity: Severity = "error" if is_served and not is_passed_over else "warning"
-            yield PLAIN_LAYER_DECLARED_QUANTISED, detail, severity
-        elif weight.format is not Format.UNSUPPORTED or context.checkpoint.foreign_dialect:
-            detail = f"is {_format_name(weight)}, but {declaration.file} leaves it unquantised"
-            yield PACKED_LAYER_EXCLUDED, detail, "error"
-    elif misled:
-        names = " and ".join(ENGINES[engine].title for engine in misled)
-        detail = "is plain, but is not excluded" if is_plain else f"is {weight.format.upper()}, but is excluded"
-        detail += f" as {names} would read the list"
-        is_targeted = not context.targets or any(target.engine in misled for target in context.targets)
-        yield EXCLUSION_MISREAD, detail, "error" if is_targeted and is_served else "warning"
-    elif (
-        not is_plain
-        and not context.checkpoint.foreign_dialect
-        and (detail := _other_format(weight, meant, declaration))
-    ):
-        yield FORMAT_MISMATCH, detail, "error"
-
-
-def _format_name(of: Weight | Scheme) -> str:
-    return "quantised" if of.format is Format.UNSUPPORTED else of.format.upper()
+def _other_formats(context: StructureContext, linears: list[Weight]) -> Iterator[Violation]:
+    declaration = context.schemes.declarations[0]
+    for weight in linears:
+        scheme = context.schemes.quantised_as(weight.name) if weight.format is not Format.PLAIN else None
+        if scheme is None:
+            continue
+        is_projection = any(context.roles[weight.name].leaf in form for form in FORMS)
+        detail = _other_tiles(weight, scheme, declaration) if is_projection else ""
+        if not detail and scheme != PLAIN and not context.checkpoint.foreign_dialect:
+            detail = _other_format(weight, scheme, declaration)
+        if detail:
+            yield Violation(weight.name, detail)
 
 
 def _other_tiles(weight: Weight, scheme: Scheme, declaration: Declaration) -> str:

@@ -8,10 +8,12 @@ from statistics import median
 from layerproof.core.findings import Finding, Rule, Severity, Violation
 from layerproof.engines import ENGINES
 from layerproof.engines.engine import FUSED_GROUPS
+from layerproof.engines.gpus import GPUS
 from layerproof.formats.weight import Format, Weight
 from layerproof.models.names import Role
-from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
-from layerproof.stages.structure.scale_values import GLOBAL, ScalarScale
+from layerproof.stages.structure.context import Findings, StructureContext, condensed_first, graded
+from layerproof.stages.structure.scale_values import GLOBAL, INPUT, ScalarScale
+from layerproof.stages.structure.scales import FAR_BELOW_FOR_INPUTS
 
 SAME_WITHIN = 1e-6  # a few roundings of fp32, as when a converter takes reciprocals
 
@@ -20,7 +22,7 @@ FUSED_SCALE_MISMATCH = Rule(
     "fused-scale-mismatch",
     summary="Projections that engines fuse into one matrix have different global scales.",
     why="Each decodes perfectly by itself, but the engine keeps one scale for the group and the other members grow "
-    "or shrink. For experts it is a warning when every target is SGLang on a B200, whose TRT-LLM runner keeps both. "
+    "or shrink. For ModelOpt's experts it is a warning when every target is SGLang on a B200, which keeps both. "
     "It is one too for torchao with no target, since transformers fuses nothing.",
     hint="Export again with fused scales shared.",
 )
@@ -115,8 +117,12 @@ def _unequal_scales(
     else:
         change = "shrink" if dialect and dialect.spec.stores_divisors else "grow"
         effect = f"vLLM and SGLang keep the largest stored scale, so the other members {change}."
-    keep_both = [target.gpu in ENGINES[target.engine].separate_expert_scales_on for target in context.targets]
-    severity: Severity = "warning" if are_experts and keep_both and all(keep_both) else "error"
+    layer = context.layer_of(groups[0][0])
+    fates = {each: ENGINES[each.engine].unequal_scales(GPUS[each.gpu], layer) for each in context.targets}
+    severity: Severity = "warning" if set(fates.values()) == {"kept"} else "error"
+    if refusing := [str(target) for target, fate in fates.items() if fate == "refused"]:
+        refusal = f"As {' and '.join(refusing)} it is refused at start-up."
+        effect = refusal if len(refusing) == len(fates) else f"{refusal} Elsewhere, {effect}"
     hint = f"{effect} {FUSED_SCALE_MISMATCH.hint}"
     if dialect and not dialect.spec.shares_fused_scales:
         severity = severity if context.targets else "warning"
@@ -132,4 +138,39 @@ def _unequal_scales(
     )
 
 
-CHECKS = [fused_groups]
+INPUTS_WITHIN = 1.125  # one step of an E4M3 block scale
+FUSED_INPUT_SCALE_MISMATCH = Rule(
+    "fused-input-scale-mismatch",
+    severity="warning",
+    summary="Projections that engines fuse, and that so read one input, have different input scales.",
+    why="W4A4 kernels keep the largest stored value. In ModelOpt's dialect that is the widest range, which costs "
+    "little. compressed-tensors stores divisors, so it is the narrowest and clips: an error for a Blackwell target. "
+    "Experts get the widest range in both, and draw nothing.",
+    hint="Give every member of the group the input scale that has the widest range.",
+)
+
+
+def fused_input_scales(context: StructureContext) -> Findings:
+    if context.targets and not any(target.multiplies_fp4 for target in context.targets):
+        return
+    by_role = {role: weight for weight in context.nvfp4 if not (role := context.roles[weight.name]).is_routed}
+    scales = {each.weight: each for each in context.scalar_scales if each.kind is INPUT} if by_role else {}
+    shared = {each.weight: each.multiplier for each in context.scalar_scales if each.kind is GLOBAL} if scales else {}
+    cases: list[tuple[Violation, Severity]] = []
+    for _, _, members in _groups(by_role):
+        own = [scales[member.name] for member in members if member.name in scales and not member.pre_quant_scale]
+        if len(own) < 2 or not all(scale.is_plausible for scale in own) or not context.layer_of(members[0]).is_w4a4:
+            continue  # a scale that is wrong in itself has its own finding
+        narrowest, *_, widest = sorted(own, key=lambda scale: scale.multiplier)
+        ratio, dialect = widest.multiplier / narrowest.multiplier, members[0].dialect
+        clips = bool(context.targets and dialect and dialect.spec.stores_divisors)
+        # An outlier, and a member that was quantised apart from the rest, have their own findings.
+        is_told = ratio >= FAR_BELOW_FOR_INPUTS or len({shared.get(member.name) for member in members}) > 1
+        if ratio > INPUTS_WITHIN and (clips or not is_told):
+            detail = f"has an input range {ratio:.4g}x narrower than {widest.name}, with which it is fused"
+            case = Violation(narrowest.name, detail, ratio, INPUTS_WITHIN, badness=ratio)
+            cases.append((case, "error" if clips else "warning"))
+    yield from graded(FUSED_INPUT_SCALE_MISMATCH, cases)
+
+
+CHECKS = [fused_groups, fused_input_scales]

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from layerproof.core.findings import NotChecked, Rule
 from layerproof.engines.engine import Engine
+from layerproof.engines.modules import spellings
 from layerproof.formats.declaration import Rotation
 from layerproof.formats.patterns import BadPatternError
 from layerproof.stages.structure.context import Findings, StructureContext
-from layerproof.stages.structure.schemes import spellings
 
 ROTATION_NOT_APPLIED = Rule(
     "rotation-not-applied",

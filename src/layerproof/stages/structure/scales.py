@@ -19,8 +19,8 @@ BAD_GLOBAL_SCALE = Rule(
 BAD_INPUT_SCALE = Rule(
     "bad-input-scale",
     summary="An input scale is zero, negative or not finite.",
-    why="W4A4 kernels divide the activations by it. For NVFP4 it is a warning when every target is an A100 or an "
-    "H100, where activations stay in 16 bits.",
+    why="W4A4 kernels divide the activations by it. For NVFP4 it is a warning when no target is a Blackwell card, "
+    "since elsewhere activations stay in 16 bits.",
     hint="Calibrate again with every expert active, and check the calibration run for overflow.",
 )
 BAD_KV_SCALE = Rule(

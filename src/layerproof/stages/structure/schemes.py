@@ -1,19 +1,19 @@
 """The scheme that the quantisation configs declare for each layer, as the quantiser and each engine read them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
 
 from layerproof.checkpoint.description import QUANT_CONFIG, Checkpoint
-from layerproof.engines.engine import FUSED_GROUPS, Engine
+from layerproof.engines import ENGINES
+from layerproof.engines.engine import DIVIDED, Engine, Module
+from layerproof.engines.modules import Modules, spellings
 from layerproof.formats.declaration import PLAIN, BadDeclarationError, Declaration, Scheme
 from layerproof.formats.dialects import has_reader, quantization_config, read_declaration
 from layerproof.formats.dialects.foreign import is_opaque
 from layerproof.formats.patterns import BadPatternError
 from layerproof.formats.weight import Dialect
 from layerproof.models.names import Role, with_expert
-
-# Configs name layers as transformers holds them, which is not always as it saves them. Engines map between the two.
-PREFIXES = ("", "model.", "language_model.", "model.language_model.", "language_model.model.")
 
 
 class DeclaredSchemes:
@@ -22,62 +22,68 @@ class DeclaredSchemes:
     def __init__(self, checkpoint: Checkpoint, roles: Mapping[str, Role]) -> None:
         self.declarations: list[Declaration] = []
         self.problems: dict[str, str] = {}  # by file
-        self._roles = roles
-        self._schemes: dict[tuple[str, str, str | None], Scheme | None] = {}
-        tables = {checkpoint.config_file: quantization_config(checkpoint.config), QUANT_CONFIG: checkpoint.quant_config}
-        self.named_experts = {int(number) for number in re.findall(r"experts\W{1,2}(\d{1,9})", str(tables))}
+        self._checkpoint, self._roles = checkpoint, roles
+        self._schemes: dict[Hashable, Scheme | None] = {}
+        self.tables = {
+            checkpoint.config_file: quantization_config(checkpoint.config),
+            QUANT_CONFIG: checkpoint.quant_config or {},
+        }
+        self.named_experts = {int(number) for number in re.findall(r"experts\W{1,2}(\d{1,9})", str(self.tables))}
         self._stand_in = min(set(range(len(self.named_experts) + 1)) - self.named_experts)
-        for file, table in tables.items():
+        for file, table in self.tables.items():
             if table and not is_opaque(checkpoint.foreign_dialect) and has_reader(table):
                 try:
                     self.declarations.append(read_declaration(file, table))
                 except (BadDeclarationError, BadPatternError) as error:
                     self.problems[file] = str(error)
 
+    @cached_property
+    def modules(self) -> Modules:
+        return Modules(self._checkpoint.config, self._roles)
+
+    def module_of(self, name: str) -> Module:
+        return self.modules.holding(name, self._roles[name])
+
     def scheme_of(self, name: str, engine: Engine | None = None, file: int = 0) -> Scheme | None:
         """Of a linear layer, as the engine reads the config, or else as the quantiser meant it. None if none says."""
-        if file >= len(self.declarations) or self.declarations[file].file in self.problems:
-            return None
-        declaration, role = self.declarations[file], self._roles[name]
+        role = self._roles[name]
         if role.expert is not None and role.expert not in self.named_experts:
             # One stands for the hundreds that the config cannot tell apart.
             name, role = with_expert(name, self._stand_in), Role(role.stack, role.layer, self._stand_in, role.part)
-        if declaration.dialect and declaration.dialect.spec.engines_follow_it:
-            engine = None
-        key = declaration.file, name, engine.name if engine else None
-        if key not in self._schemes:
+        meant = self._remembered(name, file, lambda declaration: _as_meant(declaration, name, role))
+        if engine is None or meant is None:
+            return meant
+        module = self.modules.holding(name, role)
+        read = self.as_read(module, engine, file)
+        if module.is_known or read == PLAIN:
+            return read or meant
+        return meant if read in (None, DIVIDED) or meant == PLAIN else read
+
+    def as_read(self, module: Module, engine: Engine, file: int = 0) -> Scheme | None:
+        """Of one of the engine's own modules. None where that is not known."""
+        return self._remembered((module, engine.name), file, lambda declaration: engine.scheme_of(declaration, module))
+
+    def quantised_as(self, name: str) -> Scheme | None:
+        """As `scheme_of`, but a layer that only an engine takes to be quantised has that engine's scheme."""
+        if (meant := self.scheme_of(name)) != PLAIN:
+            return meant
+        read = (self.scheme_of(name, engine) for engine in ENGINES.values())
+        return next((scheme for scheme in read if scheme not in (None, PLAIN, DIVIDED)), meant)
+
+    def _remembered(self, key: Hashable, file: int, look_up: Callable[[Declaration], Scheme | None]) -> Scheme | None:
+        if file >= len(self.declarations) or self.declarations[file].file in self.problems:
+            return None
+        if (key, file) not in self._schemes:
             try:
-                self._schemes[key] = _look_up(declaration, name, role, engine)
+                self._schemes[key, file] = look_up(self.declarations[file])
             except BadPatternError as error:
-                self.problems[declaration.file] = str(error)
+                self.problems[self.declarations[file].file] = str(error)
                 return None
-        return self._schemes[key]
+        return self._schemes[key, file]
 
 
-def _look_up(declaration: Declaration, name: str, role: Role, engine: Engine | None) -> Scheme | None:
+def _as_meant(declaration: Declaration, name: str, role: Role) -> Scheme | None:
     names = spellings(name, role)
-    is_excluded = (declaration.dialect or Dialect.MODELOPT).spec.excludes(declaration.excluded, names)
-    if engine is not None:
-        is_excluded = is_excluded or engine.excludes(declaration.excluded, _as_built(names, role))
-    is_expert = role.is_routed and role.stack == "layers"
-    return PLAIN if is_excluded else declaration.scheme_of(names, is_expert=is_expert)
-
-
-def spellings(name: str, role: Role) -> list[str]:
-    names = [name, name.removeprefix("model."), f"model.{name}"]
-    if role.stack in ("", "layers"):
-        part = role.part if role.expert is None else role.part.replace("experts", f"experts.{role.expert}", 1)
-        usual = part if role.layer is None else f"layers.{role.layer}.{part}"
-        native = name[name.find("layers.") :] if role.layer is not None else usual
-        names += [prefix + ending for ending in (usual, native) for prefix in PREFIXES]
-    if role.part == "embed_tokens":
-        names.append("Embedding")  # its class
-    return list(dict.fromkeys(names))
-
-
-def _as_built(names: list[str], role: Role) -> list[str]:
-    """The names of the module that an engine builds for the layer: all experts are one, and so is a fused group."""
-    if role.is_routed:
-        return [name.rpartition(".experts.")[0] + ".experts" for name in names]
-    fused = next((fused for leaves, fused in FUSED_GROUPS.items() if role.leaf in leaves), None)
-    return [f"{name.rpartition('.')[0]}.{fused}" for name in names] + names if fused else names
+    if (declaration.dialect or Dialect.MODELOPT).spec.excludes(declaration.excluded, names):
+        return PLAIN
+    return declaration.scheme_of(names, is_expert=role.is_routed and role.stack == "layers")

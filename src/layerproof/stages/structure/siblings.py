@@ -75,15 +75,15 @@ def header_metadata(context: StructureContext) -> Findings:
 MISSING_INPUT_SCALE = Rule(
     "missing-input-scale",
     summary="Some W4A4 layers, often rarely chosen experts, have no input scale.",
-    why="On a B200 the kernel quantises their activations with an uninitialised scale. It is a warning when every "
-    "target is an A100 or an H100, where activations stay in 16 bits.",
+    why="On a B200 the kernel quantises their activations with an uninitialised scale. It is a warning when no "
+    "target is a Blackwell card, since elsewhere activations stay in 16 bits.",
     hint="Calibrate again with every expert active, or give these the largest input scale of their layer's experts.",
 )
 W4A4_WITHOUT_INPUT_SCALES = Rule(
     "w4a4-without-input-scales",
     summary="The config declares 4-bit activations, but the tensors are those of a weight-only export.",
-    why="On a B200 every activation is quantised with an uninitialised scale. It is a warning when every target is "
-    "an A100 or an H100, where activations stay in 16 bits.",
+    why="On a B200 every activation is quantised with an uninitialised scale. It is a warning when no target is "
+    "a Blackwell card, since elsewhere activations stay in 16 bits.",
     hint="Declare it weight-only (quant_algo W4A16_NVFP4, or no input_activations), or calibrate the activations.",
 )
 
@@ -96,7 +96,7 @@ def input_scales(context: StructureContext) -> Findings:
     calibrated = {context.roles[weight.name].part for weight in context.nvfp4 if weight.input_scale}
 
     def is_w4a4(weight: Weight) -> bool:
-        scheme = context.schemes.scheme_of(weight.name)
+        scheme = context.schemes.quantised_as(weight.name)
         if scheme is None:
             return context.roles[weight.name].part in calibrated
         return scheme.format is Format.NVFP4 and scheme.static_inputs and "embed" not in weight.name
@@ -109,6 +109,28 @@ def input_scales(context: StructureContext) -> Findings:
     else:
         cases = (Violation(weight.name, f"has no {_suffixes(weight).input_scale}") for weight in lacking)
         yield from MISSING_INPUT_SCALE.over(cases, severity=severity)
+
+
+@condensed_first
+def assumed_input_scales(context: StructureContext) -> Findings:
+    """An engine may take for W4A4 what the config declares to be weight-only, with input scales of 1.0.
+
+    That clips a dense layer's massive activations. Routed experts are published and served in this way.
+    """
+    schemes = context.schemes
+    dense = (weight for weight in context.nvfp4 if not context.roles[weight.name].is_routed)
+    bare = [weight.name for weight in dense if weight.input_scale is None and not context.layer_of(weight).is_w4a4]
+    for engine in context.engines:
+        targets = [target for target in context.targets if target.engine == engine.name]
+        if targets and not any(target.multiplies_fp4 for target in targets):
+            continue
+        if names := [name for name in bare if (read := schemes.scheme_of(name, engine)) and read.static_inputs]:
+            message = (
+                f"{engine.title} {engine.version} reads the config as W4A4, and on Blackwell quantises the inputs of "
+                f"{len(names):,} layers that have no input scale."
+            )
+            hint = "Declare it weight-only with the quant_algo W4A16_NVFP4."
+            yield W4A4_WITHOUT_INPUT_SCALES.at(message, names, severity=context.engine_severity, hint=hint)
 
 
 MISSING_KV_SCALE = Rule(
@@ -197,4 +219,4 @@ def _suffixes(weight: Weight) -> Suffixes:
     return weight.dialect.spec.suffixes
 
 
-CHECKS = [siblings, header_metadata, input_scales, kv_scales]
+CHECKS = [siblings, header_metadata, input_scales, assumed_input_scales, kv_scales]

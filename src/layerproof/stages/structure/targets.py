@@ -1,19 +1,26 @@
-"""Does each target's engine load the checkpoint, and can it split the weights over that many GPUs?"""
+"""Does each target's engine load the checkpoint?"""
 
 from collections.abc import Iterator
+from itertools import islice
 
-from layerproof.checkpoint.description import CONFIG, QUANT_CONFIG
-from layerproof.core.findings import NotChecked, Rule, Violation
-from layerproof.engines.engine import Engine
-from layerproof.engines.gpus import GPUS
-from layerproof.formats.nvfp4.format import BLOCK
-from layerproof.formats.weight import Weight
+from layerproof.checkpoint.description import CONFIG
+from layerproof.core.findings import NotChecked, Rule
+from layerproof.engines.engine import Engine, Kind
+from layerproof.formats.weight import Format, Weight
 from layerproof.models.names import Role
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
 
+NEVER_QUANTISED = {
+    Kind.ROUTER: "router",
+    Kind.HEAD: "head",
+    Kind.EMBEDDING: "embedding",
+    Kind.COMPRESSOR: "compressor",
+    Kind.LINEAR: "vision tower",
+}
+
 ENGINE_REFUSES = Rule(
     "engine-refuses",
-    summary="An engine does not load this algorithm, or this form of the config.",
+    summary="An engine does not load this algorithm, this form of the config, or this layer when it is quantised.",
     why="It stops at start-up with an error. As that is not silent, it is a warning when no target is given.",
     hint="Serve it with an engine that loads it, or export it again in a form that yours does.",
 )
@@ -26,10 +33,27 @@ def engine_support(context: StructureContext) -> Findings:
         for what, tensors in _refusals(context, engine):
             message = f"{engine.title} {engine.version} does not load {what}."
             yield ENGINE_REFUSES.at(message, tensors, severity=context.engine_severity)
+        # Quantisers' own recipes do some of these, and sensitive-layer-quantised warns of the rest.
+        for what, layers in _unquantisable(context, engine).items() if context.targets else ():
+            message = f"{engine.title} {engine.version} does not load a quantised {what} in this family."
+            yield ENGINE_REFUSES.at(message, layers, hint=f"Exclude the {what}, and quantise again.")
         for dialect in dialects if context.targets else ():
             if dialect not in engine.loads_nvfp4:
                 what = f"whether {engine.title} loads the NVFP4 of {dialect}"
                 yield NotChecked(what=what, why="layerproof has no rules for that dialect in that engine")
+
+
+def architectures(context: StructureContext) -> Findings:
+    """transformers goes by model_type, and engines by this key."""
+    checkpoint = context.checkpoint
+    if checkpoint.params is not None or checkpoint.is_draft or "model_type" not in checkpoint.config:
+        return
+    engines = [engine for engine in context.engines if engine.without_architectures]
+    if engines and not checkpoint.config.get("architectures"):
+        effects = ", and ".join(f"{each.title} {each.version} {each.without_architectures}" for each in engines)
+        hint = 'Add "architectures", as the source model has it.'
+        message = f"{CONFIG} has no architectures, so {effects}."
+        yield ENGINE_REFUSES.at(message, [CONFIG], severity=context.engine_severity, hint=hint)
 
 
 @condensed_first
@@ -64,58 +88,28 @@ def _refusals(context: StructureContext, engine: Engine) -> Iterator[tuple[str, 
     for dialect, loads in engine.loads_nvfp4.items():
         if not loads and (names := [weight.name for weight in context.nvfp4 if weight.dialect is dialect]):
             yield f"the NVFP4 of {dialect}", names
-    declarations, table = context.schemes.declarations, (context.checkpoint.quant_config or {}).get("quantization")
-    if table and declarations and declarations[0].file == QUANT_CONFIG:
-        yield from ((what, [QUANT_CONFIG]) for what in engine.quant_config_refusals(declarations[0], table))
+    schemes = context.schemes
+    for declaration in schemes.declarations[:1] if context.checkpoint.config and not schemes.problems else ():
+        refusals = engine.config_refusals(declaration, schemes.tables[declaration.file], schemes.modules.model_type)
+        yield from ((what, [declaration.file]) for what in islice(refusals, 1))
 
 
-SIZES = range(1, 17)  # those that are listed; a target may ask for any
-SPLIT_ALONG_INPUTS = frozenset({"o_proj", "o_b_proj", "out_proj", "down_proj", "dense", "fc2", "dense_4h_to_h"})
-TENSOR_PARALLEL_MISFIT = Rule(
-    "tensor-parallel-misfit",
-    summary="The weights cannot be split over a target's tensor-parallel size.",
-    why="Each rank needs whole attention heads and whole blocks of 16 inputs. The default kernels pad the rest.",
-    hint="Use one of the sizes that work, or split the experts with expert parallelism.",
-)
-
-
-def tensor_parallelism(context: StructureContext) -> Findings:
-    weights = _split_weights(context) if context.targets else {}
-    for gpu, size in dict.fromkeys((target.gpu, target.tp) for target in context.targets):
-        if misfits := list(_misfits(context, weights, size)):
-            # One of each kind is named first, or thousands of experts would crowd out the attention.
-            firsts = {case.detail: case for case in reversed(misfits)}
-            misfits.sort(key=lambda case: case is not firsts[case.detail])
-            working = ", ".join(map(str, working_sizes(context)[gpu])) or "none"
-            message = f"At tp{size} on {gpu}, {misfits[0].tensor} {misfits[0].detail}. Sizes that work: {working}."
-            yield TENSOR_PARALLEL_MISFIT.at(message, [case.tensor for case in misfits])
-
-
-def working_sizes(context: StructureContext) -> dict[str, list[int]]:
-    weights = {key: alike[:1] for key, alike in _split_weights(context).items()}
-    return {gpu: [size for size in SIZES if not any(_misfits(context, weights, size))] for gpu in GPUS}
-
-
-def _split_weights(context: StructureContext) -> dict[int, list[Weight]]:
-    """The NVFP4 weights whose inputs are split, by their number of inputs."""
-    weights: dict[int, list[Weight]] = {}
-    for weight in context.nvfp4:
+def _unquantisable(context: StructureContext, engine: Engine) -> dict[str, list[str]]:
+    """The quantised weights that the engine loads only if they are plain, by what they are."""
+    schemes = context.schemes
+    found: dict[str, list[str]] = {}
+    if not schemes.declarations or schemes.declarations[0].dialect not in engine.readers:
+        return found
+    for weight in context.valid:
         role = context.roles[weight.name]
-        if role.leaf in SPLIT_ALONG_INPUTS and context.in_decoder(role):
-            weights.setdefault(weight.shape[-1], []).append(weight)
-    return weights
+        if weight.format is Format.PLAIN or role.is_routed or context.is_mtp(role):
+            continue
+        module, meant = schemes.module_of(weight.name), schemes.scheme_of(weight.name)
+        if meant and meant.format is not Format.PLAIN and engine.never_quantises(module, meant):
+            found.setdefault(NEVER_QUANTISED[module.kind], []).append(weight.name)
+        elif weight.format is Format.NVFP4 and role.leaf in engine.refused_in_nvfp4:
+            found.setdefault(role.leaf, []).append(weight.name)
+    return found
 
 
-def _misfits(context: StructureContext, weights: dict[int, list[Weight]], size: int) -> Iterator[Violation]:
-    for inputs, alike in weights.items():
-        if inputs % (size * BLOCK):
-            detail = f"has {inputs / size:g} of its {inputs} inputs on each rank, which is no multiple of {BLOCK}"
-            yield from (Violation(weight.name, detail) for weight in alike)
-    heads, kv_heads = context.architecture.heads, context.architecture.kv_heads
-    if heads % size:
-        yield Violation(CONFIG, f"has {heads} attention heads, which cannot be shared out evenly")
-    elif kv_heads % size and size % kv_heads:
-        yield Violation(CONFIG, f"has {kv_heads} key-value heads, which can be neither shared out nor repeated evenly")
-
-
-CHECKS = [engine_support, expert_formats, tensor_parallelism]
+CHECKS = [engine_support, architectures, expert_formats]

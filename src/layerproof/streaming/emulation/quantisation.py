@@ -7,7 +7,7 @@ from functools import cached_property
 
 from layerproof.checkpoint.description import CONFIG, QUANT_CONFIG, Checkpoint
 from layerproof.engines import ENGINES
-from layerproof.engines.engine import FUSED_GROUPS
+from layerproof.engines.engine import FUSED_GROUPS, LayerTraits
 from layerproof.engines.gpus import GPUS
 from layerproof.formats.declaration import BadDeclarationError, Declaration, Scheme
 from layerproof.formats.dialects import quantization_config, read_declaration
@@ -54,12 +54,14 @@ class Quantisation:
         fp4 = declared.fp4_activations and card.multiplies_fp4
         unshared = [*self.shared_global_scales, *(self.shared_inputs if fp4 else ())]
         are_routed = {role_of(name).is_routed for name in unshared}
+        dialect = next((matrix.dialect for matrix in self._matrices if matrix.dialect), None)
+        experts = LayerTraits(dialect, declared.fp4_activations, is_experts=True)
         return replace(
             declared,
             fp4_activations=fp4,
             fp8_activations=declared.fp8_activations and card.capability >= FP8_CAPABILITY,
             shared_scales=False in are_routed,
-            shared_expert_scales=True in are_routed and gpu not in ENGINES[engine].separate_expert_scales_on,
+            shared_expert_scales=True in are_routed and ENGINES[engine].unequal_scales(card, experts) != "kept",
         )
 
     @cached_property

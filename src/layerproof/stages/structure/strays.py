@@ -1,0 +1,91 @@
+"""Is there a tensor for which an engine has no parameter?"""
+
+import re
+from collections.abc import Iterator
+
+from layerproof.checkpoint.recipe import declared_transforms
+from layerproof.core.findings import Rule, Violation
+from layerproof.engines.engine import Kind
+from layerproof.formats.dialects.foreign import is_opaque
+from layerproof.formats.weight import Dialect, Format, Weight
+from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
+from layerproof.stages.structure.declarations import linear_layers
+
+# What quantisers keep while they calibrate, and should take out when they export.
+QUANTISER_STATE = re.compile(r"(?<!_fake)_(quantizer|observer)\.|[._]amax$")
+# All that a decoder of Llama's build has outside its layers.
+OUTER_PARTS = ("embed_tokens", "norm", "lm_head")
+READ_DIALECTS = (Dialect.MODELOPT, Dialect.COMPRESSED_TENSORS)
+
+STRAY_TENSOR = Rule(
+    "stray-tensor",
+    summary="An engine has no parameter for a tensor, such as a quantiser's `_amax` or an input scale that the config "
+    "does not declare.",
+    why="vLLM stops at start-up. It lets only biases, `g_idx`, KV-cache scales and rotary caches through. It is a "
+    "warning when no target is given.",
+    hint="Remove the tensor. If it is an input scale and the activations are meant to be quantised, declare them.",
+)
+
+
+@condensed_first
+def stray_tensors(context: StructureContext) -> Findings:
+    checkpoint = context.checkpoint
+    if is_opaque(checkpoint.foreign_dialect) or checkpoint.params is not None or checkpoint.is_draft:
+        return
+    strays, model_type = dict(_strays(context)), context.schemes.modules.model_type
+    for engine in context.engines:
+        refused = (name for name in strays if engine.refuses_stray(name, model_type))
+        effect = f"so {engine.title} {engine.version} has no parameter for it and does not load"
+        cases = (Violation(name, f"{strays[name]}, {effect}") for name in refused)
+        yield from STRAY_TENSOR.over(cases, severity=context.engine_severity)
+
+
+def _strays(context: StructureContext) -> Iterator[tuple[str, str]]:
+    """Each tensor's name, and what it is."""
+    family, dialects = context.architecture.family, [each.dialect for each in context.schemes.declarations[:1]]
+    is_read = not context.checkpoint.foreign_dialect and all(dialect in READ_DIALECTS for dialect in dialects)
+    linears = {weight.name: weight for weight in linear_layers(context) if weight.defect is None}
+    rotations = tuple(f".{group}_{location}" for group, location in declared_transforms(context.checkpoint))
+    # With no target, the comparison with the source has said as much of these.
+    told = {*(weight.name for weight in context.matching.unmatched), *context.matching.misshapen}
+    outer = (name for name, role in context.roles.items() if role.layer is None and _is_bare_decoder(context))
+    foreign = {name for name in outer if context.roles[name].part.partition(".")[0] not in OUTER_PARTS}
+    for weight in context.weights:
+        role = context.roles[weight.name]
+        if weight.data is None or not (context.in_decoder(role) or role.layer is None) or context.is_mtp(role):
+            continue
+        name, parent = weight.data.name, weight.name.rpartition(".")[0]
+        if QUANTISER_STATE.search(name):
+            yield name, "is a quantiser's own state"
+        elif not is_read or not family.known_shapes:
+            continue
+        elif weight.name in linears:
+            yield from _of_a_linear_layer(context, weight)
+        elif parent in linears and context.schemes.module_of(parent).kind is not Kind.ROUTER:
+            if not linears[parent].is_stack and not weight.name.endswith(rotations):
+                yield name, "is no part of a linear layer in this format"
+        elif weight.name in foreign and (context.targets or weight.name not in told):
+            yield name, "is no part of this model"
+
+
+def _of_a_linear_layer(context: StructureContext, weight: Weight) -> Iterator[tuple[str, str]]:
+    """Routed experts always have a place for their input scales, and so has ModelOpt's weights-only NVFP4."""
+    scheme = context.schemes.quantised_as(weight.name)
+    if scheme is None or scheme.format is not weight.format or weight.input_scale is None or scheme.static_inputs:
+        return
+    if weight.format is Format.PLAIN:
+        yield weight.input_scale.name, "is the input scale of an unquantised layer"
+    elif not context.roles[weight.name].is_routed and weight.dialect is not Dialect.MODELOPT:
+        yield weight.input_scale.name, "is an input scale that the config does not declare"
+
+
+def _is_bare_decoder(context: StructureContext) -> bool:
+    """Of Llama's build, with no tower, no other head and no class of the checkpoint's own."""
+    match context.checkpoint.config:
+        case {"architectures": [str(name)]} as config if "auto_map" not in config:
+            is_llama_like = bool(context.architecture.family.layer_parts) and "model.embed_tokens" in context.roles
+            return is_llama_like and name.endswith("ForCausalLM") and context.schemes.modules.is_bare
+    return False
+
+
+CHECKS = [stray_tensors]
