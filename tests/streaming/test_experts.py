@@ -68,18 +68,39 @@ def test_batches_of_any_size_give_the_same_logits(folder, device):
     assert generation_of(folder, device).metrics.max_logit_difference == 0
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe-ct", "deepseek-v4-modelopt"])
-def test_experts_that_are_decoded_together_lie_as_transformers_would_lay_them(name, monkeypatch):
+def decoded_together(weights, loaded, dtype):
     """The codec stands in for the kernel, which only a GPU uses."""
+    return torch.stack([dense(weight, loaded, dtype) for weight in weights])
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe-ct", "deepseek-v4-modelopt"])
+def test_the_usual_layout_is_decoded_in_place(name, monkeypatch):
     apart = logits_of(CHECKPOINTS / name)
-
-    def together(weights, loaded, dtype):
-        return torch.stack([dense(weight, loaded, dtype) for weight in weights])
-
-    monkeypatch.setattr("layerproof.streaming.binding.dense_together", together)
-    monkeypatch.setattr(Binding, "_stacked", lambda *_: pytest.fail("the usual layout needs no copy"))
+    monkeypatch.setattr("layerproof.streaming.binding.dense_together", decoded_together)
+    monkeypatch.setattr(Binding, "_stacked", lambda *_: pytest.fail("it was copied"))
     monkeypatch.setattr(Binding, "made_shape", lambda binding: binding.like.shape)
     assert torch.equal(logits_of(CHECKPOINTS / name), apart)
+
+
+@pytest.mark.parametrize("stacked", [True, False])
+def test_other_layouts_are_rearranged_once_decoded(stacked, tmp_path, device, monkeypatch):
+    """GPT-OSS holds its experts transposed, with gate and up interleaved. Square, so that no shape gives that away."""
+
+    def quantise(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            stack, (home, _, leaf) = tensors.pop(name).mT.contiguous(), name.rpartition(".")
+            rows = {"down": stack} if leaf == "down_proj" else {"gate": stack[:, 0::2], "up": stack[:, 1::2]}
+            apart = {f"{home}.{n}.{part}_proj.weight": rows[part][n] for part in rows for n in range(len(stack))}
+            for key, matrix in ({name: stack} if stacked else apart).items():
+                packed, start = codec.encode(matrix.contiguous()), f"{key}_weight" if stacked else key
+                tensors |= {key: packed.codes, f"{start}_scale": packed.scales}
+                tensors[f"{start}_scale_2"] = torch.tensor(packed.global_scale)
+
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64, "num_hidden_layers": 1}
+    folder = rewrite(random_model(tmp_path, "gpt_oss", **TINY | sizes), quantise)
+    if device == "cpu":
+        monkeypatch.setattr("layerproof.streaming.binding.dense_together", decoded_together)
+    assert generation_of(folder, device).metrics.max_logit_difference == 0
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3-ct", "deepseek-v4-modelopt"])
