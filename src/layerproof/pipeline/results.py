@@ -72,11 +72,14 @@ def skipped(stage: Stage, reason: str) -> StageResult:
 
 
 def _overruled(result: StageResult, stages: Mapping[Stage, StageResult]) -> StageResult:
-    """A finding that another stage has seen to be wrong stays in the report, as information."""
+    """An error that another stage has seen to be none stays in the report, as information.
+
+    Warnings stand: they are about other engines, or about layers that were not built.
+    """
     by_whom = {rule: stage for stage, other in stages.items() for rule in other.outcome.overrules}
     findings = [
         finding.model_copy(update={"severity": "info", "message": f"{finding.message} {OVERRULED.format(stage)}"})
-        if finding.severity != "info" and (stage := by_whom.get(finding.rule))
+        if finding.severity == "error" and (stage := by_whom.get(finding.rule))
         else finding
         for finding in result.outcome.findings
     ]

@@ -2,21 +2,36 @@
 
 import re
 
+from layerproof.checkpoint.description import CONFIG, Checkpoint
 from layerproof.core.errors import CannotRunError
 from layerproof.core.findings import Finding, Rule
+from layerproof.formats.weight import Format
 from layerproof.settings.targets import Target
-from layerproof.stages.engine.process import DryLoad, LoadError
+from layerproof.stages.engine.replies import DryLoad, LoadError
 
 QUOTED_CHARACTERS = 400
-# vLLM refuses with these. Any other exception is a verdict only while one of the checkpoint's tensors is being loaded.
-DELIBERATE = ("ValueError", "ValidationError", "AssertionError")
-NEVER_A_VERDICT = ("ImportError", "ModuleNotFoundError", "MemoryError", "OSError", "FileNotFoundError")
+NEVER_A_VERDICT = {
+    "ImportError",
+    "ModuleNotFoundError",
+    "MemoryError",
+    "OSError",
+    "FileNotFoundError",
+    "PermissionError",
+}
+# What torch raises, through the script's tracker, of a tensor that does not fit its parameter.
+MISFITS = ("RuntimeError", "IndexError")
 # Kernels are chosen in these, by the libraries that are installed and by a driver that is not there.
-PLATFORM_FILES = re.compile(r"^/(platforms|utils|v1|compilation|distributed)/|/(kernels|oracle|attention)/")
+PLATFORM_FILES = re.compile(r"^(platforms|utils|v1|compilation|distributed)/|/(kernels|oracle|attention)/")
 PLATFORM_WORDS = re.compile(
-    r"mock|\bmeta\b|allocate memory|no module named|install|driver|failed to be inspected|trust_remote_code|"
-    r"tokenizer|processor|(backend|kernel)s?\b",
+    r"mock|\bmeta\b|data-(in)?dependent|allocate memory|no module named|install|driver|\bcuda\b|failed to be inspected|"
+    r"trust_remote_code|tokenizer|processor|(backend|kernel)s?\b",
     re.IGNORECASE,
+)
+# vLLM quotes the checkpoint's names, and lists the architectures that it knows. Neither is a sign of anything.
+QUOTED = re.compile(r"\[[^\[]*\]|\{[^{]*\}|(?<![\w.])[\w.]*\.\d+\.[\w.]*")
+NOT_RECOGNISED = (
+    "vLLM took the checkpoint for unquantised. Give config.json a quantization_config with a quant_method, or "
+    "hf_quant_config.json a producer named modelopt."
 )
 
 LOADER_REFUSES = Rule(
@@ -27,24 +42,38 @@ LOADER_REFUSES = Rule(
 )
 
 
-def refusal(load: DryLoad, target: Target) -> Finding | None:
+def refusal(checkpoint: Checkpoint, load: DryLoad, target: Target) -> Finding | None:
     """Raises CannotRunError for a failure that says nothing about the checkpoint."""
-    engine, error = f"vLLM {load.version} as {target}", load.error
+    engine, error = f"vLLM {load.version}".strip(), load.error
     if error is None:
-        return None
+        if load.generates or checkpoint.config.get("architectures"):
+            return None
+        return LOADER_REFUSES.at(
+            f"{CONFIG} has no architectures, so {engine} loads it as an embedding model.", [CONFIG]
+        )
     said = f"{error.type}: {' '.join(error.text.split())[:QUOTED_CHARACTERS] or 'no message'}"
-    where = f" in vllm{error.files[-1]}" if error.files else ""
+    where = f" in vllm/{error.file}" if error.file else ""
     if not _is_verdict(load, error):
-        raise CannotRunError(f"the script could not drive {f'vLLM {load.version}'.strip()} ({said}{where})")
+        raise CannotRunError(f"the script could not drive {engine} ({said}{where})")
     what = load.tensor or {"config": "the config", "build": "to build the model"}.get(load.step, "the weights")
-    return LOADER_REFUSES.at(f"{engine} refuses {what}{where}: {said}", [load.tensor] if load.tensor else [])
+    rank = f" on rank {load.rank}" if load.rank else ""
+    is_quantised = any(weight.format is not Format.PLAIN for weight in checkpoint.weights.values())
+    return LOADER_REFUSES.at(
+        f"{engine} as {target} refuses {what}{rank}{where}: {said}",
+        [load.tensor] if load.tensor else [],
+        hint=NOT_RECOGNISED if load.step == "load" and is_quantised and not load.quantization else None,
+    )
 
 
 def _is_verdict(load: DryLoad, error: LoadError) -> bool:
-    if load.step == "setup" or not error.files or error.type in NEVER_A_VERDICT:
+    """vLLM's own checks are a verdict. An accident is one only while a tensor of the checkpoint is being loaded."""
+    if load.step == "setup" or not error.file or NEVER_A_VERDICT & {error.type, *error.causes}:
         return False
-    # vLLM quotes the checkpoint's names, and lists the architectures that it knows. Neither is a sign of anything.
-    words = re.sub(r"\[.*\]|\{.*\}|'[\w.]*\.\d+\.[\w.]*'", "", error.text, flags=re.DOTALL)
-    if PLATFORM_FILES.search(error.files[-1]) or PLATFORM_WORDS.search(words):
+    if PLATFORM_FILES.search(error.file) or PLATFORM_WORDS.search(QUOTED.sub("", error.text)):
         return False
-    return error.type in DELIBERATE or load.tensor is not None
+    if error.raised_in == "script":
+        return load.tensor is not None and error.type in MISFITS
+    if error.raised_in == "vllm":
+        return error.on_purpose or load.tensor is not None
+    is_check = error.raised_in == "library" and error.type.endswith(("ValueError", "ValidationError"))
+    return (is_check and error.on_purpose) or load.tensor is not None

@@ -1,89 +1,50 @@
-"""`python -m dry_load REQUEST REPLY`: builds a model on the meta device and feeds vLLM's loader its headers.
+"""`python -m dry_load GPU MAJOR MINOR`: plays that GPU, and answers requests until its standard input ends.
 
-Both arguments are JSON files. This only records what happened: the engine stage decides what is a fault.
+A request is a line of JSON, and the answer is the file `reply`. Importing vLLM takes longer than most loads, so it is
+done once, and each request gets a fork. This only records what happened: the engine stage decides what is a fault.
 """
 
+import gc
 import json
+import os
 import sys
-import traceback
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from .platform import MetaForCuda, play_gpu, play_rank
-from .writes import WriteTracker
+from .errors import describe
 
 
-def dry_load(request: dict[str, Any], reply: dict[str, Any]) -> None:
-    """Notes in `reply` each step that it reaches, since any of them may raise."""
-    play_gpu(request["gpu"], tuple(request["capability"]))
-    import vllm
-    from vllm.config import set_current_vllm_config
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.model_loader import default_loader, utils
-    from vllm.model_executor.models import registry
-    from vllm.utils.torch_utils import set_default_torch_dtype
-    from vllm.v1.worker.workspace import init_workspace_manager
-
-    reply["version"] = vllm.__version__
-    # A subprocess would not have the played GPU, and nothing learnt with it may reach the user's cache.
-    _replace(registry, "_run_in_subprocess", lambda function: function())
-    _replace(registry._LazyRegisteredModel, "_get_module_hash", lambda self: None)
-    _replace(default_loader, "safetensors_weights_iterator", None)
-    arguments = EngineArgs(
-        model=request["folder"],
-        tensor_parallel_size=request["tp"],
-        enable_expert_parallel=request["ep"],
-        trust_remote_code=False,
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-        enable_prefix_caching=False,
-        distributed_executor_backend="mp",
-    )
-
-    reply["step"] = "config"
-    config = arguments.create_engine_config()
-    reply["generates"] = config.model_config.runner_type == "generate"
-    dtype = config.model_config.dtype
-    with MetaForCuda(), set_current_vllm_config(config), set_default_torch_dtype(dtype), torch.no_grad():
-        reply["step"] = "setup"
-        play_rank(0, request["tp"])
-        config.device_config.device = torch.device("meta")
-        init_workspace_manager(torch.device("meta"))
-        reply["step"] = "build"
-        with torch.device("meta"):
-            model = utils.initialize_model(config)
-        reply.update(step="load", model=type(model).__name__)
-        with WriteTracker(model) as tracker:
-            default_loader.safetensors_weights_iterator = tracker.meta_tensors
-            try:
-                default_loader.DefaultModelLoader(config.load_config).load_weights(model, config.model_config)
-            finally:
-                reply["tensor"] = tracker.loading
-    reply["step"] = "setup"
-    reply.update(tracker.summary(), step="done")
-
-
-def _replace(owner: object, name: str, value: object) -> None:
-    getattr(owner, name)  # raises in a vLLM that this script cannot drive
-    setattr(owner, name, value)
+def answer(reply: dict[str, Any]) -> None:
+    Path("reply.part").write_text(json.dumps(reply))
+    Path("reply.part").rename("reply")
 
 
 def main() -> None:
+    gc.disable()  # nearly all that is made here lives to the end, and a fork's life is one load
     reply: dict[str, Any] = {"step": "setup"}
     try:
-        dry_load(json.loads(Path(sys.argv[1]).read_bytes()), reply)
+        from .platform import play_gpu
+
+        play_gpu(sys.argv[1], (int(sys.argv[2]), int(sys.argv[3])))
+        from .load import dry_load
+
+        failure = None
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        package = str(Path(getattr(sys.modules.get("vllm"), "__file__", None) or "/no/vllm").parent)
-        inside = [frame.filename.removeprefix(package) for frame in frames if frame.filename.startswith(f"{package}/")]
-        reply["error"] = {
-            "type": type(error).__name__,
-            "text": str(error),
-            "files": inside,
-        }
-    Path(sys.argv[2]).write_text(json.dumps(reply))
+        failure = describe(error)
+    reply["version"] = getattr(sys.modules.get("vllm"), "__version__", "")
+    for line in sys.stdin:
+        if failure:
+            answer(reply | {"error": failure})
+        elif not (child := os.fork()):
+            try:
+                dry_load(json.loads(line), reply)
+            except Exception as error:
+                reply["error"] = describe(error)
+            answer(reply)
+            os._exit(0)
+        elif status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+            sys.exit(128 - status if status < 0 else status)  # as a shell tells of a signal
+    os._exit(0)  # tearing down the imports takes seconds
 
 
 if __name__ == "__main__":
