@@ -79,7 +79,7 @@ def test_the_last_experts_absent_scale_is_named_though_the_loader_lets_it_throug
 def test_an_experts_absent_input_scale_is_a_fault_where_a_kernel_reads_it(asked, moe, target, algorithm, is_read):
     lost = f"{moe.site('experts.up_proj')}.input_scale"
     del moe.tensors[lost]
-    for declaration in moe.declarations():
+    for declaration in moe.declarations:
         declaration["quant_algo"] = algorithm
     assert named(asked(moe, target)) == ({"parameter-not-loaded": [lost]} if is_read else {})
 
