@@ -72,7 +72,8 @@ PREDICTS_NOTHING = Rule(
     summary="The model predicts a text no better than a guess from how often each token occurs in it.",
     why="Any trained language model does far better. Swapped nibbles, swizzled scales and weights under the wrong "
     "names all leave every value plausible, and the model talking nonsense.",
-    hint="Give --source, which finds the tensors at fault. Check the packing order, and that the tokenizer is its own.",
+    hint="Give --source, which finds the tensors at fault. Suspect swapped nibbles, swizzled block scales, or another "
+    "model's tokenizer.",
 )
 
 
