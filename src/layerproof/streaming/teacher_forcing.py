@@ -47,7 +47,7 @@ class Predictions:
     def logits(self, rows: slice) -> torch.Tensor:
         """[rows, vocabulary], on the device. The model's own code runs, since families scale, cap or mask them."""
         device, self.streamed.loops = self.streamed.loader.device, False
-        output = _DecoderOutput(last_hidden_state=self.hidden[None, rows].to(device))  # type: ignore[arg-type]
+        output = _DecoderOutput(last_hidden_state=self.hidden[None, rows].to(device))
         with torch.no_grad(), self.context(), _replaced(_decoder(self.streamed), "forward", lambda *_, **__: output):
             any_token = torch.zeros(1, 1, dtype=torch.long, device=device)
             logits: torch.Tensor = self.streamed(input_ids=any_token, use_cache=False).logits

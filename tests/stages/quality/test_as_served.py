@@ -43,6 +43,7 @@ def test_with_no_target_every_way_is_measured_and_judged():
 
 
 @pytest.mark.parametrize(("target", "rules"), [("vllm:h100", []), ("vllm:b200", ["quality-loss"])])
+@pytest.mark.slow
 def test_the_limits_and_the_headline_follow_the_target(target, rules):
     outcome = quality_of(CHECKPOINTS / "llama-ct", SOURCE, targets=[target], max_kl=0.005)
     assert rules_of(outcome) == rules
@@ -58,6 +59,7 @@ def test_an_input_scale_that_no_target_uses_is_a_warning(tmp_path):
     assert (finding.rule, finding.severity) == ("input-scale-too-small", "warning")
 
 
+@pytest.mark.slow
 def test_a_stored_fp8_input_scale_is_held_against_its_inputs(tmp_path):
     name = "model.layers.0.mlp.down_proj"
 
@@ -66,11 +68,13 @@ def test_a_stored_fp8_input_scale_is_held_against_its_inputs(tmp_path):
         tensors |= {f"{name}.weight_scale": torch.tensor(1.0), f"{name}.input_scale": torch.tensor(1e-5)}
 
     folder = rewrite(copy_of("llama-bf16", tmp_path), to_fp8)
-    outcome = quality_of(reconfigure(folder, quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"}), None)
+    outcome = quality_of(
+        reconfigure(folder, quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"}), None
+    )
     assert (outcome.findings[0].rule, outcome.findings[0].tensors) == ("input-scale-too-small", [name])
 
 
-@pytest.mark.parametrize("source", [SOURCE, None], ids=["source", "alone"])
+@pytest.mark.parametrize("source", [pytest.param(SOURCE, marks=pytest.mark.slow), None], ids=["source", "alone"])
 @pytest.mark.parametrize(("factor", "rule"), [(0.01, "kv-scale-too-small"), (100, "kv-scale-too-large")])
 def test_kv_scales_that_are_100_times_off_are_named(factor, rule, source, tmp_path, device):
     outcome = quality_of(with_kv_scales(tmp_path, lambda scale: scale * factor, "k_scale"), source, device)
@@ -84,6 +88,7 @@ def test_kv_scales_that_are_only_generous_pass(change, tmp_path):
     assert quality_of(with_kv_scales(tmp_path, change), None).findings == []
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_emulated_is_not_checked(tmp_path):
     table = {"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}
     folder = random_model(tmp_path, "mamba", vocab_size=272, hidden_size=64, num_hidden_layers=1)
@@ -111,6 +116,7 @@ def test_without_a_source_perplexity_is_the_headline():
     assert summarise_stage(report_with(outcome), "quality").startswith(f"perplexity {outcome.metrics.perplexity:.1f}")
 
 
+@pytest.mark.slow
 def test_the_result_is_kept_by_content(tmp_path, monkeypatch):
     monkeypatch.setattr(quality, "call_with_watchdog", lambda _, __, ___, run, *args: run(torch.device("cpu"), *args))
 

@@ -28,10 +28,12 @@ def test_healthy_checkpoints_pass_at_the_default_context_with_a_source_and_witho
         assert outcome.findings == [] and outcome.metrics.context == 1024
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
         (WINDOWED, "sliding_window is 512 where the source's is absent"),
+        (WINDOWED | {"sliding_window": 800}, "sliding_window is 800"),
         ({"rope_parameters": ROPE | {"rope_theta": 12000.0}}, "rope_theta is 12000 where the source's is 10000"),
         ({"rope_parameters": ROPE | SCALED | {"original_max_position_embeddings": 1024}}, "rope_type is llama3"),
     ],
@@ -50,6 +52,7 @@ def test_a_broken_limit_is_told_with_its_cause(tmp_path):
     assert finding.rule == "quality-loss" and "sliding_window is 512" in finding.message
 
 
+@pytest.mark.slow
 def test_a_change_that_does_nothing_so_far_is_not_checked_beyond(tmp_path):
     outcome = quality_of(changed(tmp_path, **WINDOWED), SOURCE)
     assert outcome.findings == []
@@ -58,22 +61,26 @@ def test_a_change_that_does_nothing_so_far_is_not_checked_beyond(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_growth_fails_though_no_known_key_explains_it(tmp_path, monkeypatch):
     monkeypatch.setattr(long_context, "POSITIONAL_KEYS", ())
     [finding] = quality_of(changed(tmp_path, **WINDOWED), SOURCE, tokens=None).findings
     assert finding.rule == "long-context-loss" and "on the same tokens after at most 256" in finding.message
 
 
-def test_a_collapse_fails_without_a_source(monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize(("factor", "rule"), [(-20, "long-context-loss"), (torch.nan, "predicts-nothing")])
+def test_a_collapse_fails_without_a_source(factor, rule, monkeypatch):
     forward = LlamaMLP.forward
 
     def wrong_from_512_on(mlp, x):
-        return forward(mlp, x) * torch.where(torch.arange(x.shape[1]) < 512, 1, -20)[:, None]
+        return forward(mlp, x) * torch.where(torch.arange(x.shape[1]) < 512, 1, factor)[:, None]
 
     monkeypatch.setattr(LlamaMLP, "forward", wrong_from_512_on)
-    assert rules_of(quality_of(MODEL, None, tokens=None)) == ["long-context-loss"]
+    assert rules_of(quality_of(MODEL, None, tokens=None)) == [rule]
 
 
+@pytest.mark.slow
 def test_a_text_that_gets_harder_is_no_fault(tmp_path):
     (tmp_path / "text").write_text("the function is a class of the object " * 7 + "Q7#Z;X^J9K~" * 70)
     outcome = quality_of(MODEL, None, tokens=None, text=tmp_path / "text")
@@ -81,16 +88,19 @@ def test_a_text_that_gets_harder_is_no_fault(tmp_path):
     assert last.perplexity > 20 * first.perplexity and outcome.findings == []
 
 
+@pytest.mark.slow
 def test_the_context_ends_at_the_models_own():
     outcome = quality_of(MODEL, SOURCE, tokens=None, context=10**6)
     assert (outcome.metrics.context, outcome.metrics.tokens, outcome.not_checked) == (1024, 1024, [])
 
 
+@pytest.mark.slow
 def test_a_context_that_was_asked_for_and_not_reached_is_not_checked():
     [entry] = quality_of(MODEL, SOURCE, context=512).not_checked
     assert (entry.what, entry.why) == ("quality past 256 tokens of context", "quality.tokens allows no more")
 
 
+@pytest.mark.slow
 def test_a_context_that_does_not_fit_is_halved(monkeypatch):
     measure = Models._measure
 

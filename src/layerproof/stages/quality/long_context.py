@@ -17,7 +17,7 @@ from layerproof.stages.quality.passes import Models, NoRoomError
 from layerproof.stages.quality.positions import Span, spans_of
 from layerproof.stages.quality.text import SHORT_CONTEXT
 from layerproof.stages.quality.ways import Way
-from layerproof.streaming.divergence import Scores, mean_of
+from layerproof.streaming.divergence import Scores, runs_of
 from layerproof.streaming.emulation import WEIGHTS_ONLY
 from layerproof.streaming.plan import LoadPlan
 
@@ -32,12 +32,13 @@ POSITIONAL_KEYS = (
     "index_topk",
     LENGTH_KEY,  # which some kinds of RoPE compute with
 )
-STANDARD_ERRORS = 4.0  # by which a difference must exceed nothing
+FEWEST_RUNS = 3  # of tokens, that must be over a limit: one token whose routing flips can carry a mean
 MAX_CONFIG_COST = 1.25  # KL over that of the same weights under the source's config. A harmless change gives 1.
 # Against the same tokens after a short context. Healthy test models, trained on 64 tokens, reach 2.5 and 3 times.
 MAX_KL_GROWTH = 4.0
 MAX_PERPLEXITY_GROWTH = 5.0
 NEGLIGIBLE_KL = 0.02  # less than NVFP4 costs any real model
+ROUNDING_KL = 0.001  # what bf16 itself costs, so that a source is not held to a KL of exactly 0
 SHOWN_CHARACTERS = 80
 
 LONG_CONTEXT_LOSS = Rule(
@@ -86,7 +87,7 @@ def _changed_config(models: Models, longest: Longest) -> list[Finding]:
         return []
     kl, context = longest.measured.scores[WEIGHTS_ONLY].kl, longest.context
     pairs = {span: (span.of(kl, context), span.of(control.kl, context)) for span in spans_of(context)}
-    worse = [span for span, (own, wanted) in pairs.items() if _exceeds(own, MAX_CONFIG_COST * wanted, wanted)]
+    worse = [span for span, (own, wanted) in pairs.items() if _exceeds(own, wanted, _with_config_cost)]
     if not worse:
         return []
     span = max(worse, key=lambda span: pairs[span][0].mean())
@@ -96,7 +97,11 @@ def _changed_config(models: Models, longest: Longest) -> list[Finding]:
         f"{own:.3g} nats, and {wanted:.3g} with the same weights under the source's config."
     )
     hint = "Restore the source's value. If the change is meant, give a source that has it too."
-    return [LONG_CONTEXT_LOSS.at(message, [CONFIG], measured=own, limit=MAX_CONFIG_COST * wanted, hint=hint)]
+    return [LONG_CONTEXT_LOSS.at(message, [CONFIG], measured=own, limit=_with_config_cost(wanted), hint=hint)]
+
+
+def _with_config_cost(kl: float) -> float:
+    return max(MAX_CONFIG_COST * kl, ROUNDING_KL)
 
 
 def _growth(models: Models, longest: Longest, scores: Mapping[Way, Scores]) -> list[Finding]:
@@ -118,9 +123,9 @@ def _growth(models: Models, longest: Longest, scores: Mapping[Way, Scores]) -> l
             continue
         span, windows = _short_windows(longest, span)
         own, control = span.of(values, context), figure(models.scores(windows, [way.emulation])[0])
-        limit = allowed(float(control.mean()))
-        if _exceeds(own, np.array(limit), control):
-            return [_grown(models, way, span, float(own.mean()), float(control.mean()), limit)]
+        if _exceeds(own, control, allowed):
+            short = float(control.mean())
+            return [_grown(models, way, span, float(own.mean()), short, allowed(short))]
     return []
 
 
@@ -144,9 +149,9 @@ def _short_windows(longest: Longest, span: Span) -> tuple[Span, torch.Tensor]:
     return span, windows
 
 
-def _exceeds(own: np.ndarray, limit: np.ndarray, control: np.ndarray) -> bool:
-    difference = mean_of(own - control)
-    return bool(own.mean() > limit.mean() and difference.value > STANDARD_ERRORS * difference.error)
+def _exceeds(own: np.ndarray, control: np.ndarray, allowed: Callable[[float], float]) -> bool:
+    over = [ours.mean() > allowed(theirs.mean()) for ours, theirs in zip(runs_of(own), runs_of(control), strict=True)]
+    return bool(own.mean() > allowed(control.mean()) and sum(over) >= min(FEWEST_RUNS, len(over)))
 
 
 def _positional(plan: LoadPlan) -> dict[str, Any]:

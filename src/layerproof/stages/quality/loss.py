@@ -10,7 +10,7 @@ from layerproof.core.findings import Finding, Rule, Violation
 from layerproof.settings.sections import QualitySettings
 from layerproof.stages.quality.positions import spans_of
 from layerproof.stages.quality.ways import Way
-from layerproof.streaming.divergence import Scores, mean_of
+from layerproof.streaming.divergence import Estimate, Scores, mean_of
 from layerproof.streaming.emulation import WEIGHTS_ONLY
 
 QUALITY_LOSS = Rule(
@@ -88,10 +88,7 @@ def baseline_loss(windows: torch.Tensor, vocabulary: int) -> float:
 
 def predicts_nothing(scores: Mapping[Way, Scores], baseline: float, context: int) -> list[Finding]:
     """Judged where the model does best, since many are lost in a long context. A near miss is a warning."""
-    best = {
-        way: min((mean_of(span.of(each.loss, context)) for span in spans_of(context)), key=lambda loss: loss.value)
-        for way, each in scores.items()
-    }
+    best = {way: _at_its_best(its_scores.loss, context) for way, its_scores in scores.items()}
     useless = [way for way, loss in best.items() if not loss.value < baseline]
     clearly = [way for way in useless if not best[way].value - CLEAR_BY * best[way].error < baseline]
     way = next((way for way in (*clearly, *useless) if way.judged), None)
@@ -106,6 +103,13 @@ def predicts_nothing(scores: Mapping[Way, Scores], baseline: float, context: int
         hint=None if useless[0].emulation == WEIGHTS_ONLY else _mend_the_scales(way),
     )
     return [finding]
+
+
+def _at_its_best(loss: np.ndarray, context: int) -> Estimate:
+    """NaN anywhere is NaN."""
+    if not np.isfinite(loss).all():
+        return Estimate(math.nan, math.nan)
+    return min((mean_of(span.of(loss, context)) for span in spans_of(context)), key=lambda each: each.value)
 
 
 def perplexity_of(loss: np.ndarray) -> float:

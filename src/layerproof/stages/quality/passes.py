@@ -111,7 +111,7 @@ class Models:
         self, windows: torch.Tensor, ways: Sequence[Emulation], source: SourcePass | None, window: int
     ) -> Measured:
         inputs, cache, ways = Ranges(), Ranges(), list(dict.fromkeys([WEIGHTS_ONLY, *ways]))
-        drift = source and Drift(source, windows)
+        drift = Drift(source, windows) if source else None
         with self.stream(self.shards, window) as streamed:
             emulator = Emulator(streamed, self.quantisation)
             # Ranges are measured on unrounded values, so that one bad scale does not implicate the next.

@@ -33,7 +33,7 @@ def caching_modules(plan: LoadPlan) -> list[tuple[str, nn.Module]]:
     modules = [(path, module) for path in plan.layers for module in plan.model.get_submodule(path).modules()]
     if any(getattr(module, part, None) is not None for _, module in modules for part in _SPARSE_PARTS):
         return []
-    return [(path, module) for path, module in modules if _cache_parameter(type(module))]
+    return [(path, module) for path, module in modules if _cache_parameter(type(module).forward)]
 
 
 def is_latent(attention: nn.Module) -> bool:
@@ -42,7 +42,7 @@ def is_latent(attention: nn.Module) -> bool:
 
 def hook_cache(attention: nn.Module, config: Any, on_write: CacheHook) -> Any:
     """Returns the hook's handle."""
-    name = _cache_parameter(type(attention))
+    name = _cache_parameter(type(attention).forward)
 
     def give_cache(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         position = list(inspect.signature(attention.forward).parameters).index(str(name))
@@ -56,9 +56,9 @@ def hook_cache(attention: nn.Module, config: Any, on_write: CacheHook) -> Any:
 
 
 @functools.cache
-def _cache_parameter(kind: type[nn.Module]) -> str | None:
+def _cache_parameter(forward: Callable[..., Any]) -> str | None:
     """Linear attention takes a cache too, but calls other methods of it than `update`."""
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     if code is None or "update" not in code.co_names:
         return None
-    return next((name for name in inspect.signature(kind.forward).parameters if name in _CACHE_PARAMETERS), None)
+    return next((name for name in inspect.signature(forward).parameters if name in _CACHE_PARAMETERS), None)

@@ -72,7 +72,7 @@ class Quantisation:
     @cached_property
     def shared_global_scales(self) -> dict[str, float]:
         """For a matrix that an engine decodes under another's global scale, that scale as it is stored."""
-        shared = {}
+        shared: dict[str, float] = {}
         for members in self._fused_groups():
             stored = {each.name: self._scalar(each.global_scale) for each in members if not each.global_divisor}
             if values := [value for value in stored.values() if value is not None]:
@@ -83,7 +83,7 @@ class Quantisation:
     @cached_property
     def shared_inputs(self) -> dict[str, Quantiser]:
         """For a dense matrix whose input an engine rounds with another's scale, that other's quantiser."""
-        shared = {}
+        shared: dict[str, Quantiser] = {}
         for members in self._fused_groups():
             scaled = [each for each in members if each.name in self.inputs and self._scalar(each.input_scale)]
             if scaled and not role_of(members[0].name).is_routed:
