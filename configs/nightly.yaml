@@ -6,3 +6,4 @@ generation:
   max_new_tokens: 64
 quality:
   context: 16384
+  advice: true

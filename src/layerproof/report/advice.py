@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from layerproof.core.units import GB
 from layerproof.report.details import Advice, RestoredQuality
 from layerproof.report.document import Block, Figure, Folded, Heading, Inline, Line, Name, Table, Verbatim
+from layerproof.report.standings import REAL_ERRORS
 from layerproof.report.wording import counted, figure, with_error
 
 TITLE = "What to keep in BF16"
@@ -15,11 +16,12 @@ TITLE = "What to keep in BF16"
 
 def promise(advice: Advice, measured: RestoredQuality) -> str:
     before = figure(measured.mean_kl + measured.won_back, ".3g")
+    doubt = ", which is within the error" * (measured.won_back <= REAL_ERRORS * measured.won_back_se)
     return (
         f"With {counted(len(advice.modules), 'module')} restored from the source, which adds "
         f"{decimal(measured.added_bytes)}, the mean KL divergence ({measured.served}) fell from {before} to "
         f"{with_error(measured.mean_kl, measured.mean_kl_se)}: by {with_error(measured.won_back, measured.won_back_se)}"
-        f" on the same tokens. Top-1 agreement was {figure(measured.top1_agreement, '.1%')}."
+        f" on the same tokens{doubt}. Top-1 agreement was {figure(measured.top1_agreement, '.1%')}."
     )
 
 

@@ -41,7 +41,7 @@ def to_brief(report: Report) -> str:
     ]
     if rows:
         blocks.append(Table(["stage", "status", "result"], rows).without_empty_columns())
-    if (advice := report.advice) is not None:
+    if (advice := report.advice) and dict(flattened(report.settings)).get("quality.advice") is not False:
         said = advice_blocks(advice.model_copy(update={"reason": redact(advice.reason or "")}))
         blocks.append(Folded(TITLE, list(said)))
     if entries := not_checked_by_reason(report):

@@ -127,6 +127,12 @@ class QualitySettings(Section):
     """The highest relative error that one layer may add to the source's hidden state. Healthy NVFP4 stays under 0.2."""
     min_top1_agreement: Annotated[float, Field(ge=0, le=1)] | None = None
     """The lowest share of tokens at which both models must make the same first choice."""
+    advice: bool = False
+    """Find out what to keep in BF16, which takes three more passes over the source and two over the checkpoint."""
+    advice_groups: PositiveInt = 16
+    """The most groups of projections to advise keeping."""
+    advice_growth: PositiveFloat = 0.1
+    """The most that they may add, as a share of the checkpoint's size. The best is advised even if it adds more."""
     timeout_seconds: PositiveFloat = TIMEOUT_SECONDS
     """How long the stage may go without progress, such as finishing a layer, before its worker is killed."""
 

@@ -1,6 +1,6 @@
 """Make a compressed-tensors NVFP4 checkpoint on a CPU with llmcompressor.
 
-usage: make_llmcompressor.py SOURCE_DIR OUTPUT_DIR {NVFP4,NVFP4A16}
+usage: make_llmcompressor.py SOURCE_DIR OUTPUT_DIR {NVFP4,NVFP4A16} [--keep ENTRY ...]
 """
 
 import argparse
@@ -34,11 +34,12 @@ def main():
     p.add_argument("source")
     p.add_argument("output")
     p.add_argument("scheme", choices=["NVFP4", "NVFP4A16"])
+    p.add_argument("--keep", nargs="*", default=[], help="more entries for `ignore`")
     a = p.parse_args()
     start = time.time()
     tok = AutoTokenizer.from_pretrained(a.source)
     model = AutoModelForCausalLM.from_pretrained(a.source, dtype=torch.bfloat16)
-    recipe = QuantizationModifier(targets="Linear", scheme=a.scheme, ignore=["lm_head", r"re:.*mlp\.gate$"])
+    recipe = QuantizationModifier(targets="Linear", scheme=a.scheme, ignore=["lm_head", r"re:.*mlp\.gate$", *a.keep])
     data = {}
     if a.scheme == "NVFP4":  # the activations' global scale needs calibration
         rows = [dict(tok(t)) for t in CALIBRATION]

@@ -1,6 +1,6 @@
 """Make a ModelOpt NVFP4 checkpoint with nvidia-modelopt. AWQ, MSE and 4-over-6 need a GPU.
 
-usage: make_modelopt.py SOURCE_DIR OUTPUT_DIR NVFP4
+usage: make_modelopt.py SOURCE_DIR OUTPUT_DIR NVFP4 [--keep PATTERN ...]
 The scheme is NVFP4 (= NVFP4_DEFAULT_CFG) or the name of any mtq.*_CFG.
 """
 
@@ -34,6 +34,7 @@ def main():
     p.add_argument("source")
     p.add_argument("output")
     p.add_argument("scheme")
+    p.add_argument("--keep", nargs="*", default=[], help="quantizers to disable")
     a = p.parse_args()
     start = time.time()
     tok = AutoTokenizer.from_pretrained(a.source)
@@ -48,6 +49,8 @@ def main():
             m(tok(text, return_tensors="pt").input_ids.to(m.device))
 
     config = getattr(mtq, "NVFP4_DEFAULT_CFG" if a.scheme == "NVFP4" else a.scheme)
+    disabled = [{"quantizer_name": pattern, "enable": False} for pattern in a.keep]
+    config = config | {"quant_cfg": [*config["quant_cfg"], *disabled]}
     with torch.no_grad():
         mtq.quantize(model, config, calibrate)
         export_hf_checkpoint(model, export_dir=a.output)

@@ -14,6 +14,7 @@ from layerproof.models.names import role_of
 from layerproof.report.summaries import worst_layers
 from layerproof.settings import Settings
 from layerproof.stages.quality import QualityOutcome
+from layerproof.stages.quality.advice import NO_ROOM, advise
 from layerproof.stages.quality.context_length import measure_longest
 from layerproof.stages.quality.figures import prediction_figures, scale_figures
 from layerproof.stages.quality.input_scales import clipping, flushing
@@ -54,6 +55,7 @@ def evaluate_quality(
 
     unseen = _unseen_scales(measured, models.quantisation)
     experts = _unreached_experts(measured, unseen)
+    advice = advise(models, windows, scores)
     return QualityOutcome(
         findings=scales + losses,
         not_checked=[
@@ -62,7 +64,8 @@ def evaluate_quality(
             *_not_checked(measured, models.quantisation, experts, unseen),
         ],
         drift=drift,
-        lacked_memory=longest.lacked_memory,
+        advice=advice,
+        lacked_memory=longest.lacked_memory or (advice is not None and advice.reason == NO_ROOM),
         metrics=QualityMetrics(
             tokens=windows[:, 1:].numel(),
             context=longest.context,

@@ -87,6 +87,21 @@ class Models:
 
         return self.within_cap("checkpoint", run)
 
+    def scores_of(self, windows: torch.Tensor, make_pass: Callable[[int], Pass], label: str) -> Scores:
+        """Of a pass with a model of its own, which `make_pass` builds for a prefetch window."""
+        source = self._source_pass(windows)
+
+        def run(window: int) -> Scores:
+            job = make_pass(window)
+            with job.streamed:
+                return self._score(self._run([job], label, window), windows, source, window)[0]
+
+        return self.within_cap("checkpoint", run)
+
+    def new_plan(self, checkpoint: Checkpoint) -> LoadPlan:
+        """For a model that will be changed."""
+        return _loadable_plan("checkpoint", checkpoint, self.settings, self.dtype)
+
     def stream(self, checkpoint: Checkpoint, window: int) -> StreamedModel:
         """A plan takes seconds to make for a large model, so a model is made once and opened again."""
         if (checkpoint, window) not in self._streams:

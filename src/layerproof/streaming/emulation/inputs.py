@@ -9,7 +9,7 @@ import torch.nn.functional as F
 InputHook = Callable[[torch.Tensor], torch.Tensor]
 
 _MATMULS = (F.linear, torch.matmul, torch.bmm, torch.mm, torch.Tensor.matmul, torch.Tensor.__matmul__)
-_INPUT_INDEX: dict[Any, int] = dict.fromkeys(_MATMULS, 0) | {torch.addmm: 1}  # the weight is the next argument
+INPUT_INDEX: dict[Any, int] = dict.fromkeys(_MATMULS, 0) | {torch.addmm: 1}  # the weight is the next argument
 
 
 class HookedWeight(torch.Tensor):
@@ -26,7 +26,7 @@ class HookedWeight(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            at = _INPUT_INDEX.get(function)
+            at = INPUT_INDEX.get(function)
             if at is not None and isinstance(args[at + 1], cls):
                 args = (*args[:at], args[at + 1].on_input(args[at]), *args[at + 1 :])
             result = function(*args, **(kwargs or {}))
