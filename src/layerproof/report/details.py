@@ -38,6 +38,11 @@ class ProjectionRow(Record):
     """Above 1 fails."""
     faults: list[str] = []
     """The rules that it breaks."""
+    codes_proved: Number | None = None
+    """The share that is the source's rounded to nearest. Null where a flipped bit would not show."""
+    damaged_row: int | None = None
+    """With `damaged_column`, the place of the first code or block scale that the proof found wrong."""
+    damaged_column: int | None = None
 
 
 class KernelCase(Record):

@@ -2,18 +2,19 @@
 
 import os
 import sys
+from itertools import pairwise
 from unittest.mock import Mock
 
 import pytest
 import torch
 
 from layerproof.checkpoint.opening import open_folder
+from layerproof.io.reader import Reader
 from layerproof.settings import Settings
 from layerproof.settings.sections import ProjectionSettings
 from layerproof.stages.projections.layer import measure_layer
 from layerproof.stages.projections.measure import batching, measure_on_device
 from layerproof.stages.projections.measure import kernel as kernel_check
-from layerproof.stages.projections.measure.kernel import kernel_sample
 from layerproof.stages.projections.plan import plan_layers
 from layerproof.stages.projections.verdict import judge
 from tests.support.checkpoints import CHECKPOINTS, copy_of
@@ -42,6 +43,30 @@ def test_row_batches_and_read_groups_change_no_measurement(edited, monkeypatch):
     for one, other in zip(at_once, in_batches, strict=True):
         assert one.values[1:5] == other.values[1:5]
         assert (one.comparison and one.comparison[:5]) == pytest.approx(other.comparison and other.comparison[:5])
+        assert (one.comparison and one.comparison.proof) == (other.comparison and other.comparison.proof)
+
+
+@pytest.mark.parametrize("batch_elements", [5000, 2**25])
+@pytest.mark.parametrize(
+    "model", ["qwen3-moe-ct", "llama-ct-gptq", "../exports/llama-ct-smoothquant", "../exports/llama-autoround-rtn-ct"]
+)
+def test_a_healthy_layer_and_its_source_are_read_once_and_in_order(model, batch_elements, monkeypatch):
+    monkeypatch.setattr(batching, "BATCH_ELEMENTS", batch_elements)
+    monkeypatch.setattr(batching, "GROUP_BYTES", 30_000)
+    job, asked = job_for(model, "qwen3-moe-bf16" if "moe" in model else "llama-bf16"), []
+
+    class Recording(Reader):
+        def start(self, tensors):
+            tensors = sorted(set(tensors), key=lambda tensor: tensor.offset)
+            asked.extend(tensors)
+            return super().start(tensors)
+
+    measure_on_device(torch.device("cpu"), job, ProjectionSettings(), "torch", reader=Recording(torch.device("cpu")))
+
+    for whole in (*job.tensors, *job.source_tensors):
+        parts = [part for part in asked if (part.file, part.name) == (whole.file, whole.name)]
+        assert sum(part.length for part in parts) == whole.length, whole.name
+        assert all(one.offset + one.length == following.offset for one, following in pairwise(parts))
 
 
 def test_the_sample_of_experts_is_seeded_and_holds_the_extremes(edited):
@@ -51,11 +76,15 @@ def test_the_sample_of_experts_is_seeded_and_holds_the_extremes(edited):
                 tensor.fill_(1e-9 if ".experts.2." in name else 1.0 if ".experts.1." in name else 1e-4)
 
     job = job_for(edited("qwen3-moe-modelopt", change))
-    sample = kernel_sample(job, ProjectionSettings(kernel_experts=2))
 
-    assert {job.matrices[index].role.expert for index in sample} == {None, 1, 2}
-    assert len(sample) == 4 + 2 * 3
-    assert len(kernel_sample(job, ProjectionSettings(kernel_experts="all"))) == 4 + 4 * 3
+    def sample(experts):
+        result = measure_on_device(torch.device("cpu"), job, ProjectionSettings(kernel_experts=experts), "torch")
+        return [
+            matrix.role.expert for matrix, each in zip(job.matrices, result.measurements, strict=True) if each.kernel
+        ]
+
+    assert sample(2) == [1] * 3 + [2] * 3 + [None] * 4
+    assert len(sample("all")) == 4 + 4 * 3
 
 
 def test_the_report_states_what_the_kernel_missed(run):

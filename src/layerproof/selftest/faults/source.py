@@ -98,6 +98,25 @@ def one_block_scale_four_times_too_small(fixture: Fixture) -> str:
     return fixture.site()
 
 
+@fault("damaged-codes")
+def one_bit_of_a_code_flipped(fixture: Fixture) -> str:
+    return _flip_a_small_code(fixture, fixture.site())
+
+
+@fault("damaged-codes")
+def one_bit_of_a_block_scale_flipped(fixture: Fixture) -> str:
+    fixture.bytes_of(fixture.site(), fixture.scales)[fixture.end, fixture.end] ^= 1
+    return fixture.site()
+
+
+@fault("damaged-codes")
+def one_bit_flipped_in_every_weight(fixture: Fixture) -> str:
+    for weight in fixture.weights:
+        if weight.format is Format.NVFP4:
+            _flip_a_small_code(fixture, weight.name)
+    return "model.layers"
+
+
 @fault("zeroed-tensor")
 def expert_that_is_alive_in_the_source(fixture: Fixture) -> str:
     return values.dead_expert.plant(fixture)
@@ -180,6 +199,13 @@ def weights_of_another_model(fixture: Fixture) -> str:
 def _swap_nibbles(fixture: Fixture, name: str) -> str:
     codes = fixture.bytes_of(name, fixture.codes)
     codes.copy_(codes << 4 | codes >> 4)
+    return name
+
+
+def _flip_a_small_code(fixture: Fixture, name: str) -> str:
+    """By half a unit, the least that a code can move."""
+    codes = fixture.bytes_of(name, fixture.codes).view(-1)
+    codes[(codes & 4 == 0).nonzero()[fixture.end]] ^= 1
     return name
 
 

@@ -72,8 +72,7 @@ class Matrix(NamedTuple):
         return not self.is_plain or (named_so and self.weight.data.dtype in WIDE_FLOATS)
 
     def limits(self, recipe: Recipe) -> Limits:
-        limits = limits_for(recipe, self.weight.format, self.source[0].weight.format)
-        return limits.for_size(math.prod(self.weight.shape))
+        return limits_for(recipe, self.weight.format, self.source[0].weight.format, math.prod(self.weight.shape))
 
 
 @dataclass(frozen=True, repr=False)

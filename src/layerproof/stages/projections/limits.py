@@ -45,12 +45,19 @@ ABSURD_IN_MATRIX, ABSURD_IN_VECTOR = 1e4, 1e6
 WORST_BLOCK_DB = 8
 # A search for scales clips on purpose. auto-round's leaves a gain of 0.976 with every code the nearest.
 LEAST_CLIPPED_GAIN = 0.95
+# Of a matrix's codes, those that have just crossed the boundary to another. A recipe that moves over 2% of the codes
+# leaves 2% to 4% so, and flipped bits a twentieth of their own share.
+MANY_NEAR_CODES = 0.015
 # Of a matrix's blocks, the share whose largest code is under 3. GPTQ leaves about one in 10,000.
 SOME_FAINT_BLOCKS, MANY_FAINT_BLOCKS, MIN_FAINT_BLOCKS = 0.001, 0.01, 4
 
 
-@functools.cache
-def limits_for(recipe: Recipe, format: Format, source_format: Format) -> Limits:
+@functools.lru_cache(maxsize=1024)
+def limits_for(recipe: Recipe, format: Format, source_format: Format, elements: int) -> Limits:
+    return _for_formats(recipe, format, source_format).for_size(elements)
+
+
+def _for_formats(recipe: Recipe, format: Format, source_format: Format) -> Limits:
     limits = BY_RECIPE[recipe]
     if recipe is Recipe.NEAREST and format.spec.nearest_sqnr_db is not None:
         return replace(limits, sqnr_db=format.spec.nearest_sqnr_db)

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from layerproof.checkpoint.recipe import Recipe
 from layerproof.core.findings import Finding
 from layerproof.core.identity import KernelIdentity
+from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.stages.projections.limits import ABSURD_IN_MATRIX
 
 MAX_LOCATIONS = 3  # a message gives the coordinates of this many places
@@ -50,6 +52,57 @@ class Diagnosis(NamedTuple):
     sqnr_db: float
 
 
+class Blocks(NamedTuple):
+    """Blocks of 16 in a matrix: how many, and the place of the first one's worst code."""
+
+    total: int = 0
+    row: int = 0
+    column: int = 0
+
+
+class Departures(NamedTuple):
+    """The blocks that are not what rounding the source to nearest gives. Within each three, each holds the next."""
+
+    inexact: Blocks = Blocks()  # a code is not the nearest under the stored scales
+    moved: Blocks = Blocks()  # by more than arithmetic in BF16 explains
+    wide: Blocks = Blocks()  # by over a quarter of a step
+    not_exactly_max: Blocks = Blocks()  # the scale is not the nearest to the one that makes the largest value a 6
+    not_max: Blocks = Blocks()  # by more than arithmetic in BF16 explains
+    not_max_or_four: Blocks = Blocks()  # nor to the one that makes it a 4
+
+
+class Proof(NamedTuple):
+    """Every code and block scale of an NVFP4 matrix, held against its source."""
+
+    departures: Departures
+    inexact_codes: int
+    near_codes: int  # those of them that arithmetic in BF16 could explain
+    inexact_rows: int
+    lost_blocks: int  # far from the source, and not because their scale was chosen to clip
+
+
+class Damage(NamedTuple):
+    """The blocks of a matrix that its checkpoint's way of rounding cannot have made."""
+
+    blocks: int
+    row: int  # this and the column are of the first
+    column: int  # of a scale, its block's first
+    is_scale: bool
+
+    @property
+    def place(self) -> str:
+        if self.is_scale:
+            return f"the scale of row {self.row}, columns {self.column} to {self.column + BLOCK - 1}"
+        return f"the code at row {self.row}, column {self.column}"
+
+
+class Proved(NamedTuple):
+    """Of a matrix in which a flipped bit would show."""
+
+    codes: int  # that are the nearest to the source's values
+    damage: Damage | None
+
+
 class Comparison(NamedTuple):
     """A matrix compared with its source."""
 
@@ -62,6 +115,8 @@ class Comparison(NamedTuple):
     clipped_on_purpose: bool = False  # the gain is low or blocks are far, yet each code is the nearest under its scale
     diagnosis: Diagnosis | None = None
     channels: Locations = Locations()  # under AWQ, the inputs whose factor is not undone by the tensor that feeds them
+    proof: Proof | None = None
+    recipe: Recipe | None = None  # its own, if it shows a looser one than the checkpoint as a whole
 
 
 class KernelMeasurement(NamedTuple):

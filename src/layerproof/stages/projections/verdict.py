@@ -1,8 +1,9 @@
 """Turns every layer's measurements into findings, metrics and a row for each projection."""
 
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from layerproof.checkpoint.recipe import Recipe
 from layerproof.core.findings import Finding, NotChecked, Rule, Severity, Violation
@@ -13,13 +14,14 @@ from layerproof.report.details import ProjectionRow
 from layerproof.report.ranking import nan_as_worst
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
-from layerproof.stages.projections.measurements import LayerResult
+from layerproof.stages.projections.measurements import LayerResult, Proved
 from layerproof.stages.projections.plan import ProjectionsPlan
 from layerproof.stages.projections.rules import (
     Evidence,
     Measurements,
     TensorFault,
     kernel,
+    proof,
     source,
     values,
     zeros,
@@ -38,6 +40,7 @@ class ProjectionsMetrics(Metrics, frozen=True):
     recipe: str
     recipe_from: str  # weights, declared or settings
     made_by: str  # in words, and all that were found
+    codes_proved: float | None = None  # the share of the NVFP4 codes
     median_sqnr_db: float | None = None
     worst_sqnr_db: float | None = None
     kernel_allowance_used: float | None = None
@@ -50,22 +53,25 @@ def judge(plan: ProjectionsPlan, results: Sequence[LayerResult], settings: Setti
     done = [job for job in plan.jobs if job.module in by_module and not by_module[job.module].unfinished]
     measured = [pair for job in done for pair in zip(job.matrices, by_module[job.module].measurements, strict=True)]
 
-    found = list(source.check(Evidence(plan, measured, settings)))
+    proved = proof.prove(measured, plan.recipe)
+    found = list(source.check(Evidence(plan, measured, settings, proved)))
     checks = [values.check, zeros.check, kernel.check]
     if any(isinstance(each, Finding) and each.rule == WRONG_SOURCE.name for each in found):
         measured = [(matrix, each._replace(comparison=None)) for matrix, each in measured]  # they mean nothing
-    found += [each for check in checks for each in check(Evidence(plan, measured, settings))]
+        proved = {}
+    found += [each for check in checks for each in check(Evidence(plan, measured, settings, proved))]
 
     faults = _without_echoes([each for each in found if isinstance(each, TensorFault)])
     crashes = {finding.rule: finding for result in results for finding in result.kernel_findings}
     identity = next((result.kernel for result in results if result.kernel), None)
+    skipped = [each for each in found if isinstance(each, NotChecked)]
     return Outcome(
         findings=[*(each for each in found if isinstance(each, Finding)), *_findings(faults), *crashes.values()],
-        not_checked=[*_not_compared(plan, measured), *(each for each in found if isinstance(each, NotChecked))],
-        metrics=_metrics(plan, measured, results),
+        not_checked=[*_not_compared(plan, measured), *_not_proved(measured, proved, faults), *skipped],
+        metrics=_metrics(plan, measured, proved, results),
         unfinished=_unfinished(plan, by_module),
         kernels={"projections": identity} if identity else {},
-        projections=list(_rows(measured, faults)),
+        projections=list(_rows(measured, proved, faults)),
     )
 
 
@@ -97,11 +103,26 @@ def _not_compared(plan: ProjectionsPlan, measured: Measurements) -> Iterator[Not
         yield NotChecked(what=f"nibble order and scale layout of {copies:,} projections", why=why)
 
 
-def _metrics(plan: ProjectionsPlan, measured: Measurements, results: Sequence[LayerResult]) -> ProjectionsMetrics:
+def _not_proved(
+    measured: Measurements, proved: Mapping[str, Proved], faults: list[TensorFault]
+) -> Iterator[NotChecked]:
+    nvfp4 = [matrix.name for matrix, each in measured if each.comparison and matrix.weight.format is Format.NVFP4]
+    if left := len(set(nvfp4) - proved.keys() - {fault.tensor for fault in faults}):
+        why = "they are not the source's values rounded to nearest, so no one code can be called wrong"
+        yield NotChecked(what=f"single flipped bits in {left:,} of {len(nvfp4):,} NVFP4 projections", why=why)
+
+
+def _metrics(
+    plan: ProjectionsPlan, measured: Measurements, proved: Mapping[str, Proved], results: Sequence[LayerResult]
+) -> ProjectionsMetrics:
     nvfp4 = [each for matrix, each in measured if matrix.weight.format is Format.NVFP4]
     optional: dict[str, float] = {}
     if sqnrs := [each.comparison.sqnr_db for each in nvfp4 if each.comparison]:
         optional |= {"median_sqnr_db": statistics.median(sqnrs), "worst_sqnr_db": min(sqnrs)}
+        sizes = (
+            matrix.weight.shape for job in plan.jobs for matrix in job.matrices if matrix.weight.format is Format.NVFP4
+        )
+        optional["codes_proved"] = sum(each.codes for each in proved.values()) / sum(map(math.prod, sizes))
     if shares := [each.kernel.allowance_used for each in nvfp4 if each.kernel]:
         optional["kernel_allowance_used"] = max(shares, key=nan_as_worst)
     if peaks := [result.peak_vram_gb for result in results if result.peak_vram_gb and not result.reused]:
@@ -146,7 +167,9 @@ def _unfinished(plan: ProjectionsPlan, results: dict[str, LayerResult]) -> str |
     return "; ".join(parts) or None
 
 
-def _rows(measured: Measurements, faults: Iterable[TensorFault]) -> Iterator[ProjectionRow]:
+def _rows(
+    measured: Measurements, proved: Mapping[str, Proved], faults: Iterable[TensorFault]
+) -> Iterator[ProjectionRow]:
     broken = defaultdict(list)
     for fault in faults:
         broken[fault.tensor].append(fault.rule.name)
@@ -155,6 +178,7 @@ def _rows(measured: Measurements, faults: Iterable[TensorFault]) -> Iterator[Pro
         if weight.format is Format.PLAIN and (matrix.is_vector or not matrix.is_learnt_weight):
             continue
         in_decoder, (rows, columns) = role.stack == "layers", weight.shape
+        codes, damage = proved.get(weight.name, (None, None))
         yield ProjectionRow(
             name=weight.name,
             layer=role.layer if in_decoder else None,
@@ -171,6 +195,9 @@ def _rows(measured: Measurements, faults: Iterable[TensorFault]) -> Iterator[Pro
             sqnr_db=found and found.sqnr_db,
             gain=found and found.gain,
             worst_row_db=found and found.worst_row_db,
+            codes_proved=codes and codes / (rows * columns),
+            damaged_row=damage and damage.row,
+            damaged_column=damage and damage.column,
             faults=broken.get(weight.name, []),
             **{f"kernel_{name}": figure for name, figure in (output._asdict() if output else {}).items()},
         )

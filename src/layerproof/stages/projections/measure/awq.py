@@ -4,21 +4,18 @@ A factor fitted to each column would excuse any damage to a whole column, and to
 is not free: it is the inverse of what was folded into that channel of the norm or the projection before.
 """
 
-import functools
+from collections.abc import Sequence
 
 import torch
 
 from layerproof.formats.decoding import dense
-from layerproof.formats.matrices import cut, whole
 from layerproof.formats.nvfp4.format import BLOCK, MAX_CODE
-from layerproof.io.reader import Reader
-from layerproof.models.names import Role
-from layerproof.stages.projections.job import LayerJob, Matrix, Rescaling, producer_of
-from layerproof.stages.projections.measure.batching import row_batches
-from layerproof.stages.projections.measure.compare import RowSums, fitted, row_sums, source_values
+from layerproof.io.reader import Loaded
+from layerproof.stages.projections.job import FOLDED_FROM, FOLDED_INTO, LayerJob, Matrix, Rescaling, producer_of
+from layerproof.stages.projections.measure.batching import RowBatch
+from layerproof.stages.projections.measure.compare import SUMS, RowSums, fitted, source_values
 from layerproof.stages.projections.measure.diagnosis import SAMPLE_ROWS
-from layerproof.stages.projections.measure.rounding import read_sample
-from layerproof.stages.projections.measurements import MAX_LOCATIONS, Locations, Measurement
+from layerproof.stages.projections.measurements import MAX_LOCATIONS, Comparison, Locations
 
 # AWQ's clipping may halve a channel, which leaves it at 6 dB. A doubled or a zeroed one is at 0 dB.
 WORST_CHANNEL_DB = 4
@@ -30,51 +27,63 @@ MANY_CHANNELS = 0.25
 RESOLVED, OWN_FACTOR = 0.05, 0.08
 
 
-def with_channels(job: LayerJob, measurements: list[Measurement], reader: Reader) -> list[Measurement]:
-    """The measurements of a layer's matrices, with the input channels that do not fit filled in."""
-    compared = {matrix.role: matrix for matrix, each in zip(job.matrices, measurements, strict=True) if each.comparison}
+def producers_first(matrices: Sequence[Matrix]) -> list[int]:
+    """The matrices' indices, with each after the norm or the projection that feeds it, and otherwise much as stored."""
 
-    @functools.lru_cache(maxsize=1)  # a layer's experts share a norm, and nothing else is asked for twice
-    def norm_factors(role: Role) -> torch.Tensor:
-        norm = read_sample(compared[role], reader, 0, 1)
-        return (norm.ours[0] + job.offset_norms) / (norm.theirs[0] + job.offset_norms)
+    def turn(index: int) -> tuple[bool, int, bool]:
+        role = matrices[index].role
+        return not matrices[index].is_vector, -1 if role.expert is None else role.expert, role.leaf in FOLDED_INTO
 
-    def completed(matrix: Matrix, measurement: Measurement) -> Measurement:
-        if measurement.comparison is None or matrix.is_vector or matrix.weight.shape[1] % BLOCK:
-            return measurement
-        if producer := producer_of(matrix, compared):
-            factors = norm_factors(producer.role) if producer.is_vector else _row_factors(producer, reader)
-        elif matrix.weight.pre_quant_scale:  # nothing was folded
-            factors = torch.tensor(1.0)
-        else:
-            return measurement
-        channels = _mismatched_channels(matrix, factors, reader)
-        return measurement._replace(comparison=measurement.comparison._replace(channels=channels))
-
-    return list(map(completed, job.matrices, measurements))
+    return sorted(range(len(matrices)), key=turn)
 
 
-def _row_factors(matrix: Matrix, reader: Reader) -> torch.Tensor:
-    """NaN for a row that is too unlike the source's to have one."""
-    factors = []
-    for batch in row_batches([matrix]):
-        loaded = reader.read(batch.tensors)
-        ours, theirs = dense(batch.weight, loaded, fast=True), source_values(batch.source, loaded)
-        rows = RowSums(*row_sums(batch.weight, loaded, ours, theirs, matrix.rescaling).cpu().numpy().T)
-        factors.append(torch.tensor(rows.gain).where(torch.tensor(rows.error < rows.signal * TOLERATED), torch.nan))
-    return torch.cat(factors)
+class ChannelCheck:
+    """Takes the row batches that have a source, in the order of `producers_first`, while they are loaded."""
+
+    def __init__(self, job: LayerJob) -> None:
+        self._job = job
+        self._compared = {matrix.role: matrix for matrix in job.matrices if matrix.source}
+        self._factors: dict[str, torch.Tensor] = {}  # of a norm's elements or a projection's rows, by its name
+        self._found: dict[int, tuple[Matrix | None, Locations]] = {}  # a matrix's producer, and its channels
+
+    def add(self, batch: RowBatch, loaded: Loaded, table: torch.Tensor | None) -> None:
+        """`table` is the whole matrix's, if this is its last batch."""
+        matrix = self._job.matrices[batch.matrix_index]
+        if matrix.is_vector:
+            if matrix.is_norm:
+                ours, theirs = (values[0] + self._job.offset_norms for values in _first_rows(batch, loaded))
+                self._factors[matrix.name] = ours / theirs
+            return
+        if table is not None and matrix.role.leaf in FOLDED_FROM:  # a row too unlike the source's has no factor
+            rows = RowSums(*table[:, :SUMS].T)
+            self._factors[matrix.name] = rows.gain.where(rows.error < rows.signal * TOLERATED, torch.nan)
+        producer = producer_of(matrix, self._compared)
+        if batch.first_row == 0 and matrix.weight.shape[1] % BLOCK == 0 and (producer or matrix.weight.pre_quant_scale):
+            factors = self._factors[producer.name] if producer else torch.tensor(1.0)  # if nothing was folded
+            self._found[batch.matrix_index] = producer, _mismatched_channels(batch, loaded, factors)
+
+    def filled_in(self, compared: dict[int, Comparison]) -> dict[int, Comparison]:
+        """A producer that could not be compared, for the NaN in it, says nothing of its channels."""
+        names = {self._job.matrices[index].name for index in compared}
+        return compared | {
+            index: compared[index]._replace(channels=channels)
+            for index, (producer, channels) in self._found.items()
+            if index in compared and (producer is None or producer.name in names)
+        }
 
 
-def _mismatched_channels(matrix: Matrix, factors: torch.Tensor, reader: Reader) -> Locations:
+def _first_rows(batch: RowBatch, loaded: Loaded) -> tuple[torch.Tensor, torch.Tensor]:
+    return dense(batch.weight, loaded, fast=True)[:SAMPLE_ROWS], source_values(batch.source, loaded)[:SAMPLE_ROWS]
+
+
+def _mismatched_channels(batch: RowBatch, loaded: Loaded, factors: torch.Tensor) -> Locations:
     """The columns that are far from the source's divided by `factors`. A column's factor shows in its first rows."""
-    [sample], source = cut((whole(matrix.weight),), 0, SAMPLE_ROWS), cut(matrix.source, 0, SAMPLE_ROWS)
-    loaded = reader.read(tensor for rows in (sample, *source) for tensor in rows.weight.tensors)
-    ours = dense(sample.weight, loaded)[sample.as_slice]
+    ours, theirs = _first_rows(batch, loaded)
     factors = factors.to(ours.device)
-    if matrix.weight.pre_quant_scale is not None:
-        factors = factors * loaded[matrix.weight.pre_quant_scale].float()
+    if batch.weight.pre_quant_scale is not None:
+        factors = factors * loaded[batch.weight.pre_quant_scale].float()
     is_judged = factors.isfinite() & (factors != 0)
-    _, wanted = fitted(ours * is_judged, (source_values(source, loaded) / factors).where(is_judged, 0), Rescaling.ROWS)
+    _, wanted = fitted(ours * is_judged, (theirs / factors).where(is_judged, 0), Rescaling.ROWS)
     largest = wanted.where(is_judged, ours).abs().unflatten(1, (-1, BLOCK)).amax(-1)  # [rows, blocks]
     rounding = (largest * SMALLEST_STEP).square().sum(0).repeat_interleave(BLOCK)
     errors = (ours - wanted).square().sum(0).nan_to_num(torch.inf)

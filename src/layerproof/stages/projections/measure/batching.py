@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from layerproof.formats.matrices import Rows, cut, whole
 from layerproof.formats.nvfp4.format import TILE_ROWS
-from layerproof.formats.weight import Weight
-from layerproof.io.reader import Loaded, Pending, Reader
+from layerproof.formats.weight import Format, Weight
+from layerproof.io.reader import Loaded, Reader
 from layerproof.io.tensors import StoredTensor
 from layerproof.stages.projections.job import Matrix
 
@@ -30,14 +31,25 @@ class RowBatch(NamedTuple):
         return [*self.weight.tensors, *(tensor for rows in self.source for tensor in rows.weight.tensors)]
 
 
-def row_batches(matrices: list[Matrix]) -> Iterator[RowBatch]:
-    for index, (weight, _, source, *_) in enumerate(matrices):
+class ReadGroup(NamedTuple):
+    batches: list[RowBatch]
+    tensors: set[StoredTensor]  # all that they need, but for `scalars_of` their weights
+
+
+def scalars_of(weight: Weight) -> list[StoredTensor]:
+    """An NVFP4 matrix's one-element scales. A layer's lie side by side, and are read together."""
+    return [tensor for tensor in (weight.global_scale, weight.input_scale, weight.global_divisor) if tensor]
+
+
+def row_batches(matrices: list[Matrix], order: Iterable[int] | None = None) -> Iterator[RowBatch]:
+    for index in range(len(matrices)) if order is None else order:
+        weight, source = matrices[index].weight, matrices[index].source
         rows, columns = weight.shape
         height = max(1, BATCH_ELEMENTS // columns)
         if height > TILE_ROWS:
             height -= height % TILE_ROWS  # keeps to shapes that kernels and FP8 tiles like
         if weight.transposed or rows <= height:
-            yield RowBatch(index, 0, weight, cut(source, 0, rows))
+            yield RowBatch(index, 0, weight, tuple([_least_to_read(part) for part in source]))
             continue
         start = 0
         while start < rows:
@@ -47,30 +59,39 @@ def row_batches(matrices: list[Matrix]) -> Iterator[RowBatch]:
             start = stop
 
 
-def read_groups(parts: Iterable[RowBatch]) -> Iterator[list[RowBatch]]:
-    group: list[RowBatch] = []
-    size = 0
-    for batch in parts:
-        length = sum(tensor.length for tensor in batch.tensors)
-        if group and size + length > GROUP_BYTES:
+def _least_to_read(rows: Rows) -> Rows:
+    """Matrices whose rows alternate in the source ask for the same tensors, which are then read once."""
+    return rows.narrowed() if rows.keep.step == 1 else rows
+
+
+def read_groups(batches: Iterable[RowBatch]) -> Iterator[ReadGroup]:
+    """Batches that need the same tensor of the source stay together, so that it is read once."""
+    group, size = ReadGroup([], set()), 0
+    for batch in batches:
+        ours, theirs = batch.weight.tensors, [tensor for rows in batch.source for tensor in rows.weight.tensors]
+        if batch.weight.format is Format.NVFP4:
+            scalars = scalars_of(batch.weight)
+            ours = [tensor for tensor in ours if tensor not in scalars]
+        is_there = bool(theirs) and group.tensors.issuperset(theirs)
+        length = sum([tensor.length for tensor in (ours if is_there else ours + theirs)])
+        if group.batches and size + length > GROUP_BYTES and not is_there:
             yield group
-            group, size = [], 0
-        group.append(batch)
+            group, size = ReadGroup([], set()), 0
+        group.batches.append(batch)
+        group.tensors.update(ours, theirs)
         size += length
-    if group:
+    if group.batches:
         yield group
 
 
-def prefetch(groups: Iterable[list[RowBatch]], reader: Reader) -> Iterator[tuple[list[RowBatch], Loaded]]:
-    queue: deque[tuple[list[RowBatch], Pending]] = deque()
+def prefetch(groups: Iterator[ReadGroup], reader: Reader) -> Iterator[tuple[list[RowBatch], Loaded]]:
+    """The first reads start at once, before anything is asked of the result."""
+    started = ((group.batches, reader.start(group.tensors)) for group in groups)
+    queue = deque(islice(started, GROUPS_AHEAD))
 
-    def oldest() -> tuple[list[RowBatch], Loaded]:
-        group, pending = queue.popleft()
-        return group, pending.result()
+    def arrivals() -> Iterator[tuple[list[RowBatch], Loaded]]:
+        while queue:
+            queue.extend(islice(started, 1))
+            yield queue[0][0], queue.popleft()[1].result()
 
-    for group in groups:
-        queue.append((group, reader.start(tensor for batch in group for tensor in batch.tensors)))
-        if len(queue) > GROUPS_AHEAD:
-            yield oldest()
-    while queue:
-        yield oldest()
+    return arrivals()

@@ -1,11 +1,8 @@
-"""Compares a matrix with its source: sums for each row on the device, then SQNR and gain on the host."""
+"""Compares a matrix with its source: sums for each row, in plain torch."""
 
-import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from layerproof.formats.decoding import dense, multipliers
 from layerproof.formats.matrices import Rows
@@ -15,27 +12,28 @@ from layerproof.io.reader import Loaded
 from layerproof.io.tensors import WIDE_FLOATS
 from layerproof.stages.projections.job import LayerJob, Matrix, Rescaling
 from layerproof.stages.projections.limits import WORST_BLOCK_DB
-from layerproof.stages.projections.measurements import MAX_LOCATIONS, Comparison, Locations
 
 # Half a step of BF16, and of FP16's subnormals: what a cast may do to a plain value.
 CAST_RELATIVE, CAST_ABSOLUTE = 2.0**-8, 2.0**-25
-# Values under this RMS do nothing to a model. Dead experts sit far below it.
-NEGLIGIBLE = 1e-7
 FIT_ROUNDS = 4  # alternating least squares is within 0.01 dB of its optimum after three
 # An FP8 value or block scale under this share of the largest rounds to zero, and takes its weights with it.
 UNDERFLOW = MIN_SCALE / 2 / MAX_SCALE
+STRAY_SHARE = 10 ** (-WORST_BLOCK_DB / 10)  # of a block's energy: an error above it is not rounding's
 
 
 class RowSums(NamedTuple):
     """The columns of `row_sums`' result."""
 
-    signal: NDArray[np.float64]
-    energy: NDArray[np.float64]  # ours
-    dot: NDArray[np.float64]
-    error: NDArray[np.float64]
-    avoidable_error: NDArray[np.float64]  # less what underflow explains
-    mismatches: NDArray[np.float64]
-    gain: NDArray[np.float64]
+    signal: torch.Tensor
+    energy: torch.Tensor  # ours
+    dot: torch.Tensor
+    error: torch.Tensor
+    avoidable_error: torch.Tensor  # less what underflow explains
+    mismatches: torch.Tensor
+    gain: torch.Tensor
+
+
+SUMS = len(RowSums._fields)
 
 
 def source_values(source: tuple[Rows, ...], loaded: Loaded) -> torch.Tensor:
@@ -60,7 +58,14 @@ def as_applied(
 def row_sums(
     weight: Weight, loaded: Loaded, ours: torch.Tensor, theirs: torch.Tensor, rescaling: Rescaling
 ) -> torch.Tensor:
-    """[rows, 7], as `RowSums` names them. `ours` are the values of `weight`, or a guess at what they should be."""
+    """[rows, SUMS]. `ours` are the values of `weight`, or a guess at what they should be."""
+    return sums_and_strays(weight, loaded, ours, theirs, rescaling)[0]
+
+
+def sums_and_strays(
+    weight: Weight, loaded: Loaded, ours: torch.Tensor, theirs: torch.Tensor, rescaling: Rescaling
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Also marks the blocks, or in a plain tensor the elements, that rounding cannot explain."""
     if weight.pre_quant_scale is not None:
         theirs = theirs / loaded[weight.pre_quant_scale].float()
     factor, theirs = fitted(ours, theirs, rescaling)
@@ -68,37 +73,16 @@ def row_sums(
     signal, error = _block_energies(theirs), _block_energies(difference)  # [rows, blocks]
     if weight.format is Format.PLAIN:
         floor = ours.new_zeros(())
-        mismatches = _beyond_a_cast(weight, difference, theirs).sum(-1)
+        strays = _beyond_a_cast(weight, difference, theirs)
     else:
         floor = BLOCK * (_largest_value(weight, loaded, theirs) * UNDERFLOW).square()
-        mismatches = (error > signal * 10 ** (-WORST_BLOCK_DB / 10) + floor).sum(-1)
+        strays = error > signal * STRAY_SHARE + floor
     dot = (ours * theirs).sum(-1)
     row_signal = signal.sum(-1)
     energy = torch.linalg.vector_norm(ours, dim=-1).square()
     avoidable = (error - floor).clamp(min=0).sum(-1)
     gain = factor * dot / row_signal
-    return torch.stack([row_signal, energy, dot, error.sum(-1), avoidable, mismatches, gain], dim=-1)
-
-
-def comparison(table: NDArray[np.float32], columns: int) -> Comparison:
-    """From the `row_sums` of all the rows of a matrix."""
-    rows = RowSums(*table.astype(np.float64).T)
-    nothing = columns * NEGLIGIBLE**2  # the energy of a row that does not matter
-    signal, energy, dot, error = (float(column.sum()) for column in rows[:4])
-    with np.errstate(all="ignore"):
-        row_db = np.where(rows.avoidable_error <= nothing, np.inf, 10 * np.log10(rows.signal / rows.avoidable_error))
-    worst = int(row_db.argmin())
-    # Rows that are all but zero have no gain to speak of, and may well be most of a matrix.
-    gains = rows.gain[rows.signal > max(nothing, 1e-4 * signal / len(table))]
-    mismatches = np.flatnonzero((rows.mismatches > 0) & ((rows.error > nothing) | (rows.signal > nothing)))
-    return Comparison(
-        sqnr_db=math.inf if max(signal, error) <= nothing * len(table) else _decibels(signal, error),
-        gain=float(np.median(gains)) if len(gains) else 1.0,
-        rescaled_sqnr_db=_decibels(dot * dot, signal * energy - dot * dot) if dot else -math.inf,
-        worst_row=worst,
-        worst_row_db=float(row_db[worst]),
-        mismatches=Locations(len(mismatches), tuple((int(row),) for row in mismatches[:MAX_LOCATIONS])),
-    )
+    return torch.stack([row_signal, energy, dot, error.sum(-1), avoidable, strays.sum(-1), gain], dim=-1), strays
 
 
 def fitted(ours: torch.Tensor, theirs: torch.Tensor, rescaling: Rescaling) -> tuple[torch.Tensor | float, torch.Tensor]:
@@ -140,10 +124,3 @@ def _beyond_a_cast(weight: Weight, difference: torch.Tensor, theirs: torch.Tenso
     if weight.data is not None and weight.data.dtype not in WIDE_FLOATS:
         return difference != 0
     return ~(difference.abs() <= theirs.abs().mul_(CAST_RELATIVE).add_(CAST_ABSOLUTE))
-
-
-def _decibels(signal: float, noise: float) -> float:
-    if noise <= 0:
-        return math.inf
-    ratio = signal / noise
-    return -math.inf if ratio == 0 else 10 * math.log10(ratio)

@@ -4,22 +4,26 @@ These checks need the tensors, so their rules are here, and a `Diagnosis` carrie
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
+from layerproof.checkpoint.recipe import Recipe
 from layerproof.core.findings import Rule
 from layerproof.formats.decoding import dense, packed
 from layerproof.formats.matrices import Rows, cut, whole
 from layerproof.formats.nvfp4.codec import decode
-from layerproof.formats.nvfp4.format import TILE_COLUMNS, TILE_ROWS
+from layerproof.formats.nvfp4.format import BLOCK, TILE_COLUMNS, TILE_ROWS
 from layerproof.formats.nvfp4.swizzle import unswizzle
 from layerproof.formats.weight import Format, Weight
 from layerproof.io.reader import Loaded, Reader
 from layerproof.stages.projections.job import LayerJob, Matrix
-from layerproof.stages.projections.measure.compare import comparison, row_sums, source_values
-from layerproof.stages.projections.measure.rounding import ADJACENT_WITHIN, NEAREST_WITHIN, read_sample
+from layerproof.stages.projections.limits import MANY_NEAR_CODES
+from layerproof.stages.projections.measure.compare import row_sums, source_values
+from layerproof.stages.projections.measure.rounding import moves_of, read_sample
+from layerproof.stages.projections.measure.summary import comparison
 from layerproof.stages.projections.measurements import Comparison, Diagnosis
 from layerproof.stages.structure.source_tensors import WEIGHT_TRANSPOSED
 
@@ -48,22 +52,43 @@ SAMPLE_ROWS = TILE_ROWS  # one row of swizzled tiles
 SIGNATURE_ROWS = 2  # enough to tell which of a layer's experts a matrix most resembles
 CLEAR_GAIN_DB = 1.0  # a right guess must beat the stored order by this much on the same rows
 TWICE_ROUNDED_DB = 15  # a converter that made the mistake may also have quantised again, which costs 3 dB
-CLIPPING_ROWS, MAX_MOVED = 16, 0.01  # a global scale that is 2% off moves 3% of the codes from the nearest
-OUT_OF_RANGE = 1.25  # a value so far beyond the largest block scale was clipped by the global scale, and not by choice
+MAX_INEXACT = 0.15  # of the blocks; a global scale that is 2% off moves a code from the nearest in 40% of them
 
 Guess = tuple[Rule, str, torch.Tensor, torch.Tensor]  # the rule, the remedy, our values, the source's
 
 
 class Diagnoser:
-    def __init__(self, job: LayerJob, reader: Reader) -> None:
-        self._job, self._reader = job, reader
+    def __init__(self, job: LayerJob, reader: Reader, *, recipe_is_set: bool) -> None:
+        self._job, self._reader, self._recipe_is_set = job, reader, recipe_is_set
         self._signatures = functools.cache(self._read_signatures)
 
-    def diagnose(self, matrix: Matrix, found: Comparison) -> Diagnosis | None:
+    def explained(self, matrix: Matrix, found: Comparison) -> Comparison:
+        """With what there is to say of a matrix that is outside its limits. One that is inside is not read again."""
         if matrix.is_vector:
-            return None
-        limit = matrix.limits(self._job.recipe).sqnr_db
-        if not all(db < max(limit, DIAGNOSE_BELOW_DB) for db in (found.sqnr_db, found.rescaled_sqnr_db)):
+            return found
+        limits = matrix.limits(self._job.recipe)
+        is_off = bool(found.mismatches.total or found.gain < 1 - limits.gain_below) and limits.judge_blocks
+        is_close = found.sqnr_db >= limits.sqnr_db
+        if (is_off or not is_close) and self._shows_gptq(matrix, found):
+            found = found._replace(recipe=Recipe.GPTQ)
+        elif is_off and is_close and _has_the_nearest_codes(matrix, found):
+            found = found._replace(clipped_on_purpose=True)
+        diagnosis = self._diagnose(matrix, found)
+        return found._replace(diagnosis=diagnosis) if diagnosis else found
+
+    def _shows_gptq(self, matrix: Matrix, found: Comparison) -> bool:
+        """GPTQ may have been given so few of the matrices that the plan's samples did not show it."""
+        if self._recipe_is_set or self._job.recipe not in (Recipe.NEAREST, Recipe.TRAINED) or found.proof is None:
+            return False
+        if found.proof.near_codes < MANY_NEAR_CODES * math.prod(matrix.weight.shape):
+            return False
+        moves = moves_of(read_sample(matrix, self._reader, 0, SAMPLE_ROWS))
+        return moves.are_gradual and moves.spare_a_column
+
+    def _diagnose(self, matrix: Matrix, found: Comparison) -> Diagnosis | None:
+        limit = matrix.limits(found.recipe or self._job.recipe).sqnr_db
+        far = max(limit, DIAGNOSE_BELOW_DB)
+        if not (found.sqnr_db < far and found.rescaled_sqnr_db < far):
             return None
         [sample] = cut((whole(matrix.weight),), 0, SAMPLE_ROWS)
         loaded = self._reader.read(sample.weight.tensors)
@@ -71,7 +96,7 @@ class Diagnoser:
 
         def sqnr(ours: torch.Tensor, theirs: torch.Tensor) -> float:
             sums = row_sums(sample.weight, loaded, ours, theirs, matrix.rescaling)
-            return comparison(sums.cpu().numpy(), ours.shape[1]).sqnr_db
+            return comparison(sums, ours.shape[1]).sqnr_db
 
         good_enough = max(min(limit, TWICE_ROUNDED_DB), sqnr(ours, theirs) + CLEAR_GAIN_DB)
         guesses = (
@@ -83,23 +108,6 @@ class Diagnoser:
             if wanted.any() and (db := sqnr(mended, wanted)) >= good_enough:
                 return Diagnosis(rule.name, remedy, db)
         return None
-
-    def is_clipped_on_purpose(self, matrix: Matrix, found: Comparison) -> bool:
-        """Whether the rows that are off hold the nearest codes for their scales. Damage to either spoils that."""
-        if matrix.weight.format is not Format.NVFP4:
-            return False
-        limits = matrix.limits(self._job.recipe)
-        is_off = found.mismatches.total or found.gain < 1 - limits.gain_below
-        if not (is_off and limits.judge_blocks and found.sqnr_db >= limits.sqnr_db):
-            return False
-        for start, stop in [(row, row + 1) for (row,) in found.mismatches.first] or [(0, CLIPPING_ROWS)]:
-            sample = read_sample(matrix, self._reader, start, stop)
-            offsets = sample.offsets().where(sample.theirs != 0, sample.ours).abs()
-            if not (offsets <= ADJACENT_WITHIN).all() or (offsets > NEAREST_WITHIN).float().mean() > MAX_MOVED:
-                return False
-            if found.mismatches.total and sample.theirs.abs().max() > OUT_OF_RANGE * sample.full_range:
-                return False
-        return True
 
     def _transposed(self, matrix: Matrix, ours: torch.Tensor, theirs: torch.Tensor) -> Iterator[Guess]:
         """The source's [K, N] transpose, stored under the shape [N, K]. Both samples hold the corner compared."""
@@ -126,6 +134,13 @@ class Diagnoser:
     def _first_rows(self, source: tuple[Rows, ...], count: int) -> torch.Tensor:
         rows = cut(source, 0, count)
         return source_values(rows, self._reader.read(tensor for part in rows for tensor in part.weight.tensors))
+
+
+def _has_the_nearest_codes(matrix: Matrix, found: Comparison) -> bool:
+    """Then what is off was clipped by a search for scales. Damage to either codes or scales spoils that."""
+    if found.proof is None or found.proof.lost_blocks:
+        return False
+    return found.proof.departures.inexact.total <= MAX_INEXACT * math.prod(matrix.weight.shape) / BLOCK
 
 
 def _other_layouts(weight: Weight, loaded: Loaded, ours: torch.Tensor, theirs: torch.Tensor) -> Iterator[Guess]:

@@ -1,10 +1,9 @@
 """Runs a layer's weights through the linear kernel and the reference, without waiting for the device until the end."""
 
-import functools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,9 +11,6 @@ import torch
 from layerproof.backends.linear import LinearKernel
 from layerproof.formats.nvfp4.codec import Packed
 from layerproof.formats.nvfp4.format import FULL_RANGE
-from layerproof.formats.weight import Format
-from layerproof.io.ranges import OpenFiles
-from layerproof.io.scalars import read_scalars
 from layerproof.report.ranking import nan_as_worst
 from layerproof.settings.sections import ProjectionSettings
 from layerproof.stages.kernels.case import CaseAborted, call
@@ -88,21 +84,18 @@ def _usable(scale: float | None) -> float:
 
 
 Indexed = tuple[int, Packed]  # a matrix's index, and its weight or one row batch of that
+Scales = Mapping[int, tuple[float, float | None]]  # by the index of each NVFP4 matrix, its global and input scale
 
 
 class KernelCheck:
     """Takes matrices as they are loaded, and computes the error metrics of many at a time."""
 
-    def __init__(self, kernel: LinearKernel, job: LayerJob, settings: ProjectionSettings) -> None:
+    def __init__(self, kernel: LinearKernel, job: LayerJob, settings: ProjectionSettings, scales: Scales) -> None:
+        self.sample = kernel_sample(job, settings, scales)  # the matrices to add
         self._kernel, self._job, self._settings = kernel, job, settings
         self._pending: dict[tuple[int, int], list[tuple[list[int | None], KernelRun]]] = defaultdict(list)
         self._indices: list[int | None] = []  # for each row of the metrics; None if the kernel declined it
         self._metrics: list[torch.Tensor] = []
-
-    @functools.cached_property
-    def sample(self) -> set[int]:
-        """The matrices to add. Drawn when first asked for, by which time the reader is busy."""
-        return kernel_sample(self._job, self._settings)
 
     def add(self, weights: Iterable[Indexed]) -> None:
         """A shape that the kernel refuses is left out."""
@@ -138,28 +131,23 @@ class KernelCheck:
         self._metrics.append(error_metrics(runs))
 
 
-def kernel_sample(job: LayerJob, settings: ProjectionSettings) -> set[int]:
+def kernel_sample(job: LayerJob, settings: ProjectionSettings, scales: Scales) -> set[int]:
     """Indices of matrices: every dense NVFP4 projection, the experts with extreme scales, and more by the seed."""
-    experts = {at: each.role.expert for at, each in enumerate(job.matrices) if each.weight.format is Format.NVFP4}
+    experts = {index: job.matrices[index].role.expert for index in scales}
     numbers = sorted({expert for expert in experts.values() if expert is not None})
     if settings.kernel_experts == "all" or len(numbers) <= settings.kernel_experts:
         return set(experts)
     random.Random(f"{settings.seed} {job.module}").shuffle(numbers)
-    chosen = list(dict.fromkeys([*_extremes(job), *numbers]))[: settings.kernel_experts]
+    chosen = list(dict.fromkeys([*_extremes(job, scales), *numbers]))[: settings.kernel_experts]
     return {index for index, expert in experts.items() if expert is None or expert in chosen}
 
 
-def _extremes(job: LayerJob) -> list[int]:
+def _extremes(job: LayerJob, scales: Scales) -> list[int]:
     """For each projection of the experts, those with its least and greatest global scale, then input scale."""
-    scales = [
-        (kind, matrix.role.part, matrix.role.expert, tensor)
-        for kind in ("global_scale", "input_scale")
-        for matrix in job.matrices
-        if matrix.weight.format is Format.NVFP4 and matrix.role.expert is not None
-        if (tensor := getattr(matrix.weight, kind))
-    ]
-    values = read_scalars(OpenFiles().read, (tensor for *_, tensor in scales))
     groups = defaultdict(list)
-    for kind, part, expert, tensor in scales:
-        groups[kind, part].append((values[tensor][0], expert))
+    for kind in range(2):
+        for index, both in scales.items():
+            role = job.matrices[index].role
+            if role.expert is not None and (scale := both[kind]) is not None:
+                groups[kind, role.part].append((scale, role.expert))
     return [pick(group)[1] for group in groups.values() for pick in (min, max)]

@@ -1,32 +1,16 @@
 """Were the codes rounded to nearest, moved to cancel each other's errors, or moved by training?"""
 
 from collections.abc import Sequence, Set
-from typing import NamedTuple
 
 from layerproof.checkpoint.recipe import Recipe
-from layerproof.stages.projections.measure.rounding import ADJACENT_WITHIN, NEAREST_WITHIN, Sample
+from layerproof.stages.projections.measure.rounding import Moves, Sample, moves_of
 
-# Shares of codes that are not the nearest. GPTQ moves 20% to 45%, and rounding in one direction half of them.
-MOVED, MOST_MOVED_BY_TUNING = 0.02, 0.3
 FEW_MOVED = 0.2  # AutoRound moves 4% to 11%. Above this, a column that GPTQ has spared always stands out.
-NOT_ADJACENT = 0.002  # tuned rounding only chooses between a value's two neighbours
-MAX_KURTOSIS = 12  # of the moves. GPTQ's is 3 to 6; one code in fifty replaced at random gives over 50.
-MAX_EXACT_COLUMNS = 1 / 16  # more is damage that spared a part of each row
-BY_CHANCE = 0.05
-
-
-class Moves(NamedTuple):
-    """How a sample's codes differ from the nearest ones."""
-
-    share: float
-    are_adjacent: bool
-    are_gradual: bool  # many small moves, where damage makes a few large ones
-    spare_a_column: bool  # GPTQ has no error to pass on to the column that it starts with
 
 
 def rounding_of(samples: Sequence[Sample], declared: Set[Recipe]) -> tuple[Recipe, Recipe]:
     """The recipe whose limits hold, and the one that shows. Training that moved few codes needs no looser limits."""
-    found = [_moves(sample) for sample in samples if sample.units is not None]
+    found = [moves_of(sample) for sample in samples if sample.units is not None]
     moved = [moves for moves in found if moves.are_gradual]
 
     def is_common(alike: Sequence[Moves], share: float) -> bool:
@@ -42,37 +26,3 @@ def rounding_of(samples: Sequence[Sample], declared: Set[Recipe]) -> tuple[Recip
         return Recipe.TRAINED, Recipe.TRAINED
     drifted = [moves for moves in found if moves.share and moves.are_adjacent]
     return Recipe.NEAREST, Recipe.TRAINED if is_common(drifted, 1 / 8) else Recipe.NEAREST
-
-
-def _moves(sample: Sample) -> Moves:
-    assert sample.units is not None
-    offsets = sample.offsets().nan_to_num(0)
-    is_moved = offsets.abs() > NEAREST_WITHIN
-    share = float(is_moved.float().mean())
-    far = float((offsets.abs() > ADJACENT_WITHIN).float().mean())
-    if share <= MOVED:
-        return Moves(share, are_adjacent=not far, are_gradual=False, spare_a_column=False)
-    if _is_one_factor(sample, share):
-        return Moves(share, are_adjacent=False, are_gradual=False, spare_a_column=False)
-    errors = sample.ours - sample.theirs
-    errors = errors / errors.square().mean(1, keepdim=True).sqrt()
-    errors = errors / errors.square().nanmean(0).sqrt()
-
-    # Zero and the largest codes stay the nearest whatever befalls their neighbours, so only the others testify.
-    codes = (sample.ours / sample.units).abs()
-    is_telling = (codes > 0.25) & (codes < 3.5)
-    chance = (1 - is_moved[is_telling].float().mean()) ** is_telling.sum(0) * is_moved.shape[1]
-    exact = float((~is_moved.any(0) & (chance < BY_CHANCE)).float().mean())
-    return Moves(
-        share,
-        are_adjacent=far < NOT_ADJACENT and share < MOST_MOVED_BY_TUNING,
-        are_gradual=float(errors.pow(4).nanmean()) < MAX_KURTOSIS,
-        spare_a_column=0 < exact <= MAX_EXACT_COLUMNS,
-    )
-
-
-def _is_one_factor(sample: Sample, share: float) -> bool:
-    """Whether most moves are undone by rescaling the source, as they are under a wrong global scale."""
-    gain = (sample.ours * sample.theirs).sum() / sample.theirs.square().sum()
-    rescaled = sample._replace(theirs=sample.theirs * gain).offsets()
-    return float((rescaled.abs() > NEAREST_WITHIN).float().mean()) < share / 2

@@ -1,12 +1,12 @@
 """The rules that judge the measurements, on the host. A file of rules has one entry point, `check(evidence)`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from layerproof.core.findings import Finding, NotChecked, Rule, Severity
 from layerproof.settings import Settings
 from layerproof.stages.projections.job import Matrix
-from layerproof.stages.projections.measurements import Measurement
+from layerproof.stages.projections.measurements import Measurement, Proved
 from layerproof.stages.projections.plan import ProjectionsPlan
 
 Measurements = Sequence[tuple[Matrix, Measurement]]
@@ -16,6 +16,7 @@ class Evidence(NamedTuple):
     plan: ProjectionsPlan
     measured: Measurements  # of every layer that finished
     settings: Settings
+    proved: Mapping[str, Proved]  # by name
 
 
 class TensorFault(NamedTuple):

@@ -1,7 +1,7 @@
 """Are the weights the source's, as nearly as their recipe allows?"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from layerproof.checkpoint.description import CONFIG
 from layerproof.checkpoint.recipe import Recipe, declared_transforms
@@ -11,17 +11,18 @@ from layerproof.formats.weight import Format
 from layerproof.models.names import role_of
 from layerproof.stages.projections.job import Matrix, Rescaling
 from layerproof.stages.projections.limits import LEAST_CLIPPED_GAIN, WORST_BLOCK_DB, Limits
-from layerproof.stages.projections.measurements import Comparison, Measurement
+from layerproof.stages.projections.measurements import Comparison, Measurement, Proved
 from layerproof.stages.projections.plan import ProjectionsPlan
 from layerproof.stages.projections.rules import CheckResults, Evidence, TensorFault
 from layerproof.stages.projections.rules.awq import Compared, chain_of, check_channels
+from layerproof.stages.projections.rules.proof import damaged_codes, where
 from layerproof.stages.structure.router_bias import ROUTER_BIAS_CAST_DOWN
 from layerproof.stages.structure.source_tensors import is_embedding, wrong_source
 
 
 def check(evidence: Evidence) -> CheckResults:
     """Either the faults that the source shows, or the one finding that it is the wrong source."""
-    plan, measured, _ = evidence
+    plan, measured, _, proved = evidence
     if plan.matching is None:
         return
     compared = {matrix.role: (matrix, each.comparison) for matrix, each in measured if each.comparison}
@@ -36,8 +37,7 @@ def check(evidence: Evidence) -> CheckResults:
     if wrong := _wrong_source(plan, compared, faults):
         yield wrong
         return
-    yield from faults
-    yield from _stray_blocks(valid, plan.recipe)
+    yield from _with_proof([*faults, *_stray_blocks(valid, plan.recipe)], proved, compared)
     yield from check_channels(valid)
     yield from _rounded_router_biases(valid)
     yield from _unrotated(plan)
@@ -68,7 +68,7 @@ def _deviation(matrix: Matrix, measurement: Measurement, recipe: Recipe, compare
     found, name = measurement.comparison, matrix.name
     if found is None or matrix.rescaling is Rescaling.ELEMENTS:
         return None
-    db, limits = found.sqnr_db, matrix.limits(recipe)
+    db, limits = found.sqnr_db, matrix.limits(found.recipe or recipe)
     if found.diagnosis:
         rule, remedy, mended_db = found.diagnosis
         detail = f"is at {db:.1f} dB from the source, but decodes to {mended_db:.1f} dB {remedy}"
@@ -130,10 +130,27 @@ def _stray_blocks(valid: Sequence[tuple[Matrix, Comparison]], recipe: Recipe) ->
     A search for scales that heeds the activations leaves such blocks on purpose, and rounds to nearest within them.
     """
     for matrix, found in valid:
-        if (strays := found.mismatches).total and not matrix.is_plain and matrix.limits(recipe).judge_blocks:
+        strays = found.mismatches
+        if strays.total and not matrix.is_plain and matrix.limits(found.recipe or recipe).judge_blocks:
             detail = f"has blocks under {WORST_BLOCK_DB} dB from the source in {strays.describe('row')}"
             severity: Severity = "warning" if found.clipped_on_purpose else "error"
             yield TensorFault(DAMAGED_ROWS, matrix.name, detail, strays.total, 0, strays.total, severity)
+
+
+def _with_proof(faults: list[TensorFault], proved: Mapping[str, Proved], compared: Compared) -> Iterator[TensorFault]:
+    """One fault for each matrix. Where a coarser rule has seen the damage, the proof only says where it is."""
+    shapes = {matrix.name: matrix.weight.shape for matrix, _ in compared.values()}
+    unseen = {name: each for name, each in proved.items() if each.damage}
+    for fault in faults:
+        damage = unseen[fault.tensor].damage if fault.tensor in unseen else None
+        if damage and fault.severity == "warning" and proved[fault.tensor].codes < math.prod(shapes[fault.tensor]):
+            continue  # it clips on purpose, and is damaged as well
+        unseen.pop(fault.tensor, None)
+        if damage and fault.rule in (DAMAGED_ROWS, SOURCE_DEVIATION) and damage.blocks < shapes[fault.tensor][0]:
+            yield fault._replace(detail=fault.detail + where(damage))
+        else:
+            yield fault
+    yield from damaged_codes(unseen)
 
 
 def _rounded_router_biases(valid: Sequence[tuple[Matrix, Comparison]]) -> Iterator[TensorFault]:

@@ -21,7 +21,7 @@ from layerproof.stages.structure.scales import FAR, MIN_PEERS, TOO_FAR
 
 
 def check(evidence: Evidence) -> CheckResults:
-    plan, measured, settings = evidence
+    plan, measured, settings, _ = evidence
     config = plan.checkpoint.text_config
     fp16 = "float16" in (config.get("dtype"), config.get("torch_dtype"))
     served_by_marlin = not settings.targets or any(not target.multiplies_fp4 for target in settings.targets)

@@ -17,7 +17,7 @@ from layerproof.stages.projections.rules import CheckResults, Evidence, Measurem
 
 
 def check(evidence: Evidence) -> CheckResults:
-    plan, measured, _ = evidence
+    plan, measured = evidence.plan, evidence.measured
     yield from _zeros(measured, plain_norms=family_of(plan.checkpoint.text_config).plain_norms)
     for matrix, measurement in measured:
         yield from _zeroed_codes(matrix, measurement)
