@@ -138,7 +138,7 @@ def row_tables(pairs: Sequence[Pair], shape: tuple[int, ...], dtype: str, device
     scales = torch.tensor([pair.global_scale for pair in pairs], dtype=torch.float32, device="cpu")
     out = torch.empty(len(pairs), rows, compare.SUMS + proof.TALLIES, dtype=torch.float32, device=device)
     tables = addresses.to(device, non_blocking=True), scales.to(device, non_blocking=True), out
-    _compare[len(pairs) * rows,](
-        *tables, rows, columns // nvfp4.BLOCK, SOURCE_TYPES[dtype], TILE_BLOCKS, num_warps=WARPS
-    )
+    sizes = rows, columns // nvfp4.BLOCK, SOURCE_TYPES[dtype], TILE_BLOCKS
+    # Unfused, a weight that decodes to its source exactly has an error of exactly zero, as in the reference.
+    _compare[len(pairs) * rows,](*tables, *sizes, num_warps=WARPS, enable_fp_fusion=False)
     return out
