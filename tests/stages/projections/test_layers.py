@@ -63,7 +63,8 @@ def test_a_healthy_layer_and_its_source_are_read_once_and_in_order(model, batch_
 
     measure_on_device(torch.device("cpu"), job, ProjectionSettings(), "torch", reader=Recording(torch.device("cpu")))
 
-    for whole in (*job.tensors, *job.source_tensors):
+    theirs = [tensor for tensors in job.source_modules.values() for tensor in tensors]
+    for whole in (tensor for tensor in (*job.tensors, *theirs) if tensor.numel > 1):
         parts = [part for part in asked if (part.file, part.name) == (whole.file, whole.name)]
         assert sum(part.length for part in parts) == whole.length, whole.name
         assert all(one.offset + one.length == following.offset for one, following in pairwise(parts))

@@ -124,6 +124,20 @@ def test_a_flip_in_many_matrices_is_no_recipe(run, edited, device, every, of_sca
     assert {name: (row, column // 16) for name, (row, column) in found.items()} == planted
 
 
+def test_a_quantisers_own_arithmetic_is_not_blamed_beside_flips(run, edited):
+    """llmcompressor works out scales in BF16, which leaves a few in each matrix one step from the nearest."""
+    model = edited("qwen3-moe-ct", lambda t: [flip_scale(t, name, 20, 1, 1) for name in matrices(t)[1:]])
+    found = places(run(model, "qwen3-moe-bf16"))
+    assert (len(found), set(found.values())) == (31, {(20, 16)})
+
+
+def test_a_flip_among_scales_that_clip_is_not_taken_for_a_wrong_global_scale(run, edited):
+    model = edited(EXPORTS / "llama-autoround-rtn-ct", lambda t: [flip_code(t, name, 3, 4, 2) for name in matrices(t)])
+    outcome = run(model, "llama-bf16")
+    assert list(places(outcome).values()) == [(3, 4)] * 14
+    assert {finding.rule for finding in outcome.findings} <= {"damaged-codes", "damaged-rows"}
+
+
 @pytest.mark.parametrize("step", [101, 17, 5])
 @pytest.mark.parametrize("stored", ["weight", "weight_scale"])
 def test_more_flips_are_never_milder(run, edited, stored, step):

@@ -17,6 +17,7 @@ from layerproof.io.reader import Reader
 from layerproof.settings import Settings
 from layerproof.stages.projections.measure import batching, tables
 from layerproof.stages.projections.measure.compare import SUMS
+from layerproof.stages.projections.measure.proof import KINDS
 from layerproof.stages.projections.plan import plan_layers
 
 pytest.importorskip("triton")
@@ -61,8 +62,13 @@ def assert_equals_the_reference(device, folder, shapes):
         for place, fault in enumerate(FAULTS):
             fused, reference = found[True][place], found[False][place]
             torch.testing.assert_close(fused[:, :SUMS], reference[:, :SUMS], rtol=1e-3, atol=1e-3, equal_nan=True)
-            # In millions of values, one lies on a limit to within the rounding of a division.
-            assert (fused[:, SUMS:] != reference[:, SUMS:]).any(1).sum() <= len(fused) // 100, (job.module, fault)
+            differs = fused[:, SUMS:] != reference[:, SUMS:]
+            if fault != "a code":  # two codes of a block may be equally wrong, to within the rounding of a division
+                columns = slice(SUMS + KINDS, SUMS + 2 * KINDS)
+                differs[:, KINDS : 2 * KINDS] = fused[:, columns] // 16 != reference[:, columns] // 16
+            # And in millions of values, one lies as near to a limit.
+            rows = differs.any(1)
+            assert rows.sum() <= len(rows) // 100, (job.module, fault, fused[rows][:2], reference[rows][:2])
 
 
 @pytest.mark.slow

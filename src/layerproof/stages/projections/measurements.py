@@ -112,7 +112,7 @@ class Comparison(NamedTuple):
     worst_row: int
     worst_row_db: float
     mismatches: Locations  # rows with a block, or in a plain tensor an element, that rounding cannot explain
-    clipped_on_purpose: bool = False  # the gain is low or blocks are far, yet each code is the nearest under its scale
+    clipped_on_purpose: bool = False  # the gain is low or blocks are far, yet the codes are the nearest
     diagnosis: Diagnosis | None = None
     channels: Locations = Locations()  # under AWQ, the inputs whose factor is not undone by the tensor that feeds them
     proof: Proof | None = None

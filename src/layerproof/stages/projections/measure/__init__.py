@@ -15,7 +15,7 @@ from layerproof.io.reader import Reader, reader_for
 from layerproof.settings.sections import ProjectionSettings
 from layerproof.stages.projections.job import LayerJob
 from layerproof.stages.projections.measure.awq import ChannelCheck, producers_first
-from layerproof.stages.projections.measure.batching import prefetch, read_groups, row_batches, scalars_of
+from layerproof.stages.projections.measure.batching import prefetch, read_groups, row_batches
 from layerproof.stages.projections.measure.diagnosis import Diagnoser
 from layerproof.stages.projections.measure.kernel import KernelCheck, Scales
 from layerproof.stages.projections.measure.scan import merge, scan_group
@@ -51,17 +51,23 @@ def _measurements(
     """One pass, in which only the scan waits for the device, once a group. A matrix at fault may be read again."""
     matrices = job.matrices
     order = producers_first(matrices) if job.recipe is Recipe.AWQ else range(len(matrices))
-    groups = prefetch(read_groups(row_batches(matrices, order)), reader)
     nvfp4 = {index: matrix.weight for index, matrix in enumerate(matrices) if matrix.weight.format is Format.NVFP4}
-    scalars = reader.read(tensor for weight in nvfp4.values() for tensor in scalars_of(weight))
-    scales: Scales = {index: multipliers(weight, scalars) for index, weight in nvfp4.items()}
-    probes = kernel and KernelCheck(kernel, job, settings, scales)
+    scalars = [
+        tensor
+        for weight in nvfp4.values()
+        for tensor in (weight.global_scale, weight.input_scale, weight.global_divisor)
+        if tensor
+    ]
+    scales: Scales = {}
+    probes = None
     channels = ChannelCheck(job) if job.recipe is Recipe.AWQ else None
     summaries = Summaries()
     values: dict[int, ValueStats] = {}
 
-    for group, loaded in groups:
-        loaded.scalars.update(scalars.scalars)
+    for group, loaded in prefetch(read_groups(row_batches(matrices, order), early=scalars), reader):
+        if not values:  # the kernel's sample is drawn by the scales of the whole layer, which came with this group
+            scales = {index: multipliers(weight, loaded) for index, weight in nvfp4.items()}
+            probes = kernel and KernelCheck(kernel, job, settings, scales)
         scanned, tables = scan_group(group, loaded), row_tables(group, loaded, job)
         for place, (batch, found) in enumerate(zip(group, scanned, strict=True)):
             index = batch.matrix_index

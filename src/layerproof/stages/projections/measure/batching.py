@@ -2,13 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from layerproof.formats.matrices import Rows, cut, whole
 from layerproof.formats.nvfp4.format import TILE_ROWS
-from layerproof.formats.weight import Format, Weight
-from layerproof.io.reader import Loaded, Reader
+from layerproof.formats.weight import Weight
+from layerproof.io.reader import Loaded, Pending, Reader
 from layerproof.io.tensors import StoredTensor
 from layerproof.stages.projections.job import Matrix
 
@@ -33,12 +32,7 @@ class RowBatch(NamedTuple):
 
 class ReadGroup(NamedTuple):
     batches: list[RowBatch]
-    tensors: set[StoredTensor]  # all that they need, but for `scalars_of` their weights
-
-
-def scalars_of(weight: Weight) -> list[StoredTensor]:
-    """An NVFP4 matrix's one-element scales. A layer's lie side by side, and are read together."""
-    return [tensor for tensor in (weight.global_scale, weight.input_scale, weight.global_divisor) if tensor]
+    tensors: set[StoredTensor]
 
 
 def row_batches(matrices: list[Matrix], order: Iterable[int] | None = None) -> Iterator[RowBatch]:
@@ -64,14 +58,11 @@ def _least_to_read(rows: Rows) -> Rows:
     return rows.narrowed() if rows.keep.step == 1 else rows
 
 
-def read_groups(batches: Iterable[RowBatch]) -> Iterator[ReadGroup]:
-    """Batches that need the same tensor of the source stay together, so that it is read once."""
-    group, size = ReadGroup([], set()), 0
+def read_groups(batches: Iterable[RowBatch], early: Iterable[StoredTensor] = ()) -> Iterator[ReadGroup]:
+    """`early` come with the first group. Batches that need the same tensors of the source stay together."""
+    group, size = ReadGroup([], set(early)), 0
     for batch in batches:
         ours, theirs = batch.weight.tensors, [tensor for rows in batch.source for tensor in rows.weight.tensors]
-        if batch.weight.format is Format.NVFP4:
-            scalars = scalars_of(batch.weight)
-            ours = [tensor for tensor in ours if tensor not in scalars]
         is_there = bool(theirs) and group.tensors.issuperset(theirs)
         length = sum([tensor.length for tensor in (ours if is_there else ours + theirs)])
         if group.batches and size + length > GROUP_BYTES and not is_there:
@@ -84,14 +75,16 @@ def read_groups(batches: Iterable[RowBatch]) -> Iterator[ReadGroup]:
         yield group
 
 
-def prefetch(groups: Iterator[ReadGroup], reader: Reader) -> Iterator[tuple[list[RowBatch], Loaded]]:
-    """The first reads start at once, before anything is asked of the result."""
-    started = ((group.batches, reader.start(group.tensors)) for group in groups)
-    queue = deque(islice(started, GROUPS_AHEAD))
+def prefetch(groups: Iterable[ReadGroup], reader: Reader) -> Iterator[tuple[list[RowBatch], Loaded]]:
+    queue: deque[tuple[list[RowBatch], Pending]] = deque()
 
-    def arrivals() -> Iterator[tuple[list[RowBatch], Loaded]]:
-        while queue:
-            queue.extend(islice(started, 1))
-            yield queue[0][0], queue.popleft()[1].result()
+    def oldest() -> tuple[list[RowBatch], Loaded]:
+        batches, pending = queue.popleft()
+        return batches, pending.result()
 
-    return arrivals()
+    for batches, tensors in groups:
+        queue.append((batches, reader.start(tensors)))
+        if len(queue) > GROUPS_AHEAD:
+            yield oldest()
+    while queue:
+        yield oldest()

@@ -68,10 +68,9 @@ class Diagnoser:
             return found
         limits = matrix.limits(self._job.recipe)
         is_off = bool(found.mismatches.total or found.gain < 1 - limits.gain_below) and limits.judge_blocks
-        is_close = found.sqnr_db >= limits.sqnr_db
-        if (is_off or not is_close) and self._shows_gptq(matrix, found):
+        if (is_off or found.sqnr_db < limits.sqnr_db) and self._shows_gptq(matrix, found):
             found = found._replace(recipe=Recipe.GPTQ)
-        elif is_off and is_close and _has_the_nearest_codes(matrix, found):
+        elif is_off and _has_the_nearest_codes(matrix, found):
             found = found._replace(clipped_on_purpose=True)
         diagnosis = self._diagnose(matrix, found)
         return found._replace(diagnosis=diagnosis) if diagnosis else found
@@ -137,10 +136,9 @@ class Diagnoser:
 
 
 def _has_the_nearest_codes(matrix: Matrix, found: Comparison) -> bool:
-    """Then what is off was clipped by a search for scales. Damage to either codes or scales spoils that."""
-    if found.proof is None or found.proof.lost_blocks:
-        return False
-    return found.proof.departures.inexact.total <= MAX_INEXACT * math.prod(matrix.weight.shape) / BLOCK
+    """Then a low gain comes of a search for scales, which clips. Under a wrong global scale they would not be."""
+    blocks = math.prod(matrix.weight.shape) / BLOCK
+    return found.proof is not None and found.proof.departures.inexact.total <= MAX_INEXACT * blocks
 
 
 def _other_layouts(weight: Weight, loaded: Loaded, ours: torch.Tensor, theirs: torch.Tensor) -> Iterator[Guess]:

@@ -25,7 +25,7 @@ OUT_OF_RANGE = 1.25  # a value so far beyond the largest block scale was clipped
 # A row's tallies: for each kind of `Departures` its blocks, for each the first one's column, and then these.
 KINDS = len(Departures._fields)
 INEXACT_CODES, NEAR_CODES, LOST_BLOCKS, TALLIES = range(2 * KINDS, 2 * KINDS + 4)
-CHUNK_ELEMENTS = 2**20  # whose intermediate results stay in a CPU's cache
+CHUNK_ELEMENTS = 2**19  # whose intermediate results stay in a CPU's cache
 
 
 def row_tallies(weight: Packed, theirs: torch.Tensor, strays: torch.Tensor) -> torch.Tensor:
@@ -39,17 +39,21 @@ def _tallies(weight: Packed, theirs: torch.Tensor, strays: torch.Tensor) -> torc
     blocks = theirs.unflatten(1, (-1, BLOCK))
     units = weight.scales.float() * weight.global_scale  # [rows, blocks]
     slacks = _code_slacks(weight.codes, blocks, units)
-    slack, within = slacks.max(-1)
+    slack = slacks.amax(-1)
     largest = blocks.abs().amax(-1) / weight.global_scale
     to_six, to_four = (_scale_slacks(weight.scales, largest / peak) for peak in (MAX_CODE, FOUR))
     codes = [slack > limit for limit in (EXACT, CAST, WIDE)]
     kinds = torch.stack([*codes, to_six > EXACT, to_six > CAST, (to_six > CAST) & (to_four > CAST)], dim=1)
     width = theirs.shape[1]
-    columns = (within + torch.arange(0, width, BLOCK, device=theirs.device)).float()
-    inexact, moved = ((slacks > limit).sum((1, 2)) for limit in (EXACT, CAST))
+    columns = torch.arange(0, width, BLOCK, device=theirs.device).repeat(len(theirs), 1)
+    inexact, moved = torch.zeros_like(columns), torch.zeros_like(columns)
+    at = codes[0].nonzero(as_tuple=True)  # mostly none, and looking into every block would double the time
+    columns[at] += slacks[at].argmax(-1)
+    inexact[at], moved[at] = ((slacks[at] > limit).sum(-1) for limit in (EXACT, CAST))
     lost = strays & ((slack > CAST) | (units == 0) | (largest > OUT_OF_RANGE * FULL_RANGE))
-    others = torch.stack([inexact, inexact - moved, lost.sum(-1)], dim=1)
-    return torch.cat([kinds.sum(-1), torch.where(kinds, columns[:, None], width).amin(-1), others], dim=1)
+    others = torch.stack([inexact, inexact - moved, lost], dim=1).sum(-1)
+    firsts = torch.where(kinds, columns[:, None].float(), width).amin(-1)
+    return torch.cat([kinds.sum(-1, dtype=torch.float32), firsts, others], dim=1)
 
 
 def _code_slacks(codes: torch.Tensor, blocks: torch.Tensor, units: torch.Tensor) -> torch.Tensor:
@@ -64,8 +68,8 @@ def _code_slacks(codes: torch.Tensor, blocks: torch.Tensor, units: torch.Tensor)
 
 def _scale_slacks(scales: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
     """None where the scale should be subnormal, for which each quantiser has its own floor or placeholder."""
-    index = (scales.view(torch.uint8) & NAN_BYTE).int()
-    low, high = (ends[index] for ends in _scale_ends(scales.device))
+    index = (scales.view(torch.uint8) & NAN_BYTE).flatten().int()
+    low, high = (ends.index_select(0, index).view_as(wanted) for ends in _scale_ends(scales.device))
     return torch.where(wanted > MIN_NORMAL_SCALE, torch.maximum(low - wanted, wanted - high) / wanted, 0)
 
 

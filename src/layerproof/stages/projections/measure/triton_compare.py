@@ -107,7 +107,8 @@ def _compare(
         bits = tl.where(slack > EXACT, 1, 0) | tl.where(slack > CAST, 2, 0) | tl.where(slack > WIDE, 4, 0)
         bits |= tl.where(to_six > EXACT, 8, 0) | tl.where(to_six > CAST, tl.where(to_four > CAST, 48, 16), 0)
         departs = (bits[:, None] >> kind) & 1  # [BLOCKS, 8], in the order of Departures
-        column = block * 16 + tl.min(tl.where(slacks == slack[:, None], lane, 15), 1)
+        worst = tl.min(tl.where(slacks == slack[:, None], lane, 15), 1)
+        column = block * 16 + tl.where(slack > EXACT, worst, 0)
         counts += departs
         firsts = tl.where(departs == 1, tl.minimum(firsts, column[:, None]), firsts)
         inexact += tl.sum((slacks > EXACT).to(tl.float32), 1)

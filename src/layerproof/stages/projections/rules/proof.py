@@ -18,8 +18,8 @@ from layerproof.stages.projections.measurements import Blocks, Damage, Departure
 from layerproof.stages.projections.rules import Measurements, TensorFault
 
 # The share of departures that must be slight, for them to be the quantiser's own.
-SLIGHT_CODES = 1 / 3  # light training leaves nine in ten so, and flipped bits one in fifty
-SLIGHT_SCALES = 2 / 3  # a search leaves every code the nearest, and a flip of a scale's last bit does one time in five
+BY_ROUNDING = 1 / 3  # BF16 and light training leave nine in ten so, and flipped bits one in fifty
+BY_SEARCH = 2 / 3  # a search leaves every code the nearest, and a flip of a scale's last bit does one time in five
 MANY_BLOCKS = 16  # so many slight departures speak for their matrix, whatever the others show
 NONE = Departures()
 
@@ -43,11 +43,11 @@ def prove(measured: Measurements, recipe: Recipe) -> dict[str, Proved]:
     def habit(all_of: str, grave: str, share: float) -> Callable[[Departures], bool]:
         return _habit(everywhere, attrgetter(f"{all_of}.total", f"{grave}.total"), share, witnesses)
 
-    drifts, drifts_far = habit("inexact", "moved", SLIGHT_CODES), habit("moved", "wide", SLIGHT_CODES)
-    casts_scales = habit("not_exactly_max", "not_max", SLIGHT_SCALES)
+    drifts, drifts_far = habit("inexact", "moved", BY_ROUNDING), habit("moved", "wide", BY_ROUNDING)
+    casts_scales = habit("not_exactly_max", "not_max", BY_ROUNDING)
     avoids_max, searches = (
-        habit("not_max", "inexact", SLIGHT_SCALES),
-        habit("not_max_or_four", "inexact", SLIGHT_SCALES),
+        habit("not_max", "inexact", BY_SEARCH),
+        habit("not_max_or_four", "inexact", BY_SEARCH),
     )
 
     def wrong_scales(found: Departures) -> Blocks:

@@ -133,7 +133,8 @@ def _stray_blocks(valid: Sequence[tuple[Matrix, Comparison]], recipe: Recipe) ->
         strays = found.mismatches
         if strays.total and not matrix.is_plain and matrix.limits(found.recipe or recipe).judge_blocks:
             detail = f"has blocks under {WORST_BLOCK_DB} dB from the source in {strays.describe('row')}"
-            severity: Severity = "warning" if found.clipped_on_purpose else "error"
+            is_chosen = found.clipped_on_purpose and found.proof and not found.proof.lost_blocks
+            severity: Severity = "warning" if is_chosen else "error"
             yield TensorFault(DAMAGED_ROWS, matrix.name, detail, strays.total, 0, strays.total, severity)
 
 
