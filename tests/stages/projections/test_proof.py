@@ -160,18 +160,36 @@ def in_bf16(tensors):
         tensors[f"{name}.weight"] = found[:, 0::2] | found[:, 1::2] << 4
 
 
-def barely_calibrated(tensors):
-    with_gptq_in("layers.0.")(tensors)
-    name, slight = "model.layers.1.mlp.up_proj", drift(0.002)
-    weight = codec.encode(slight(SOURCE[f"{name}.weight"].float()), 1 / float(tensors[f"{name}.weight_global_scale"]))
-    tensors.update({f"{name}.weight_packed": weight.codes, f"{name}.weight_scale": weight.scales})
+def gptq_on_one_token(tensors, name):
+    """As in an expert that calibration barely reached: few codes move, some of them far."""
+    weight, scales = SOURCE[f"{name}.weight"].float(), tensors[f"{name}.weight_scale"].float()
+    units = (scales / tensors[f"{name}.weight_global_scale"]).repeat_interleave(16, 1)
+    token = torch.randn(2, weight.shape[1], generator=torch.Generator().manual_seed(0))
+    token = token[0] * token[1].exp()
+    hessian = token.outer(token) + 0.01 * token.square().mean() * torch.eye(len(token))
+    spread, found = torch.linalg.cholesky(hessian.double().inverse(), upper=True).float(), []
+    for column, (values, unit) in enumerate(zip(weight.T, units.T, strict=True)):
+        found.append(codec.nearest_codes(values / unit))
+        error = values - codec.unpack(found[-1][:, None])[:, 0] * unit
+        weight[:, column:] -= error.outer(spread[column, column:] / spread[column, column])
+    tensors[f"{name}.weight_packed"] = torch.stack(found[0::2], 1) | torch.stack(found[1::2], 1) << 4
+
+
+def barely_calibrated(*parts):
+    def edit(tensors):
+        with_gptq_in(*parts)(tensors)
+        for part in ("gate_proj", "up_proj"):
+            gptq_on_one_token(tensors, f"model.layers.0.mlp.{part}")
+
+    return edit
 
 
 LOOK_ALIKES = {
     "GPTQ in one layer": ("llama-ct", with_gptq_in("layers.0.")),
     "GPTQ in one matrix": ("llama-ct", with_gptq_in("layers.0.mlp.down_proj")),
     "GPTQ that missed one matrix": ("llama-ct", with_gptq_in("layers.0.", "mlp", "q_proj", "k_proj", "v_proj")),
-    "GPTQ that barely reached one": ("llama-ct", barely_calibrated),
+    "GPTQ that barely reached some": ("llama-ct", barely_calibrated("layers.0.")),
+    "GPTQ in few, and barely in others": ("llama-ct", barely_calibrated("layers.0.self_attn.q_proj")),
     "light training": (EXPORTS / "llama-ct-qad", dict),
     "training that moved a handful": ("llama-modelopt", rounded_again(drift(2e-5))),
     "training of one matrix": ("llama-modelopt", rounded_again(drift(0.003), [DOWN])),

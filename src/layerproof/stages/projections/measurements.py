@@ -81,7 +81,7 @@ class Proof(NamedTuple):
     lost_blocks: int  # far from the source, and not because their scale was chosen to clip
 
 
-class Damage(NamedTuple):
+class WrongBlocks(NamedTuple):
     """The blocks of a matrix that its checkpoint's way of rounding cannot have made."""
 
     blocks: int
@@ -100,7 +100,7 @@ class Proved(NamedTuple):
     """Of a matrix in which a flipped bit would show."""
 
     codes: int  # that are the nearest to the source's values
-    damage: Damage | None
+    damage: WrongBlocks | None
 
 
 class Comparison(NamedTuple):

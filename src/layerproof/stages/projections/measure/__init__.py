@@ -87,11 +87,13 @@ def _measurements(
         if not values[index].non_finite.total and math.isfinite(values[index].amax)
     }
     outputs = probes.results() if probes else {}
-    diagnoser = Diagnoser(job, reader, recipe_is_set=settings.recipe != "auto")
-    compared = {index: diagnoser.explained(matrices[index], found) for index, found in compared.items()}
+    compared = Diagnoser(job, compared, reader, recipe_is_set=settings.recipe != "auto").explained()
     if channels:
         compared = channels.filled_in(compared)
-    return [
-        Measurement(values[index], *scales.get(index, (None, None)), compared.get(index), outputs.get(index))
-        for index in range(len(matrices))
-    ]
+    measurements = []
+    for index in range(len(matrices)):
+        global_scale, input_scale = scales.get(index, (None, None))
+        measurements.append(
+            Measurement(values[index], global_scale, input_scale, compared.get(index), outputs.get(index))
+        )
+    return measurements

@@ -4,8 +4,9 @@ These checks need the tensors, so their rules are here, and a `Diagnosis` carrie
 """
 
 import functools
+import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -52,37 +53,50 @@ SAMPLE_ROWS = TILE_ROWS  # one row of swizzled tiles
 SIGNATURE_ROWS = 2  # enough to tell which of a layer's experts a matrix most resembles
 CLEAR_GAIN_DB = 1.0  # a right guess must beat the stored order by this much on the same rows
 TWICE_ROUNDED_DB = 15  # a converter that made the mistake may also have quantised again, which costs 3 dB
+GPTQ_WITNESSES = 4  # of a layer's matrices, those whose codes moved most
 MAX_INEXACT = 0.15  # of the blocks; a global scale that is 2% off moves a code from the nearest in 40% of them
 
 Guess = tuple[Rule, str, torch.Tensor, torch.Tensor]  # the rule, the remedy, our values, the source's
 
 
 class Diagnoser:
-    def __init__(self, job: LayerJob, reader: Reader, *, recipe_is_set: bool) -> None:
-        self._job, self._reader, self._recipe_is_set = job, reader, recipe_is_set
+    """Takes a layer's comparisons by the index of the matrix. One that is within its limits is not read again."""
+
+    def __init__(
+        self, job: LayerJob, compared: Mapping[int, Comparison], reader: Reader, *, recipe_is_set: bool
+    ) -> None:
+        self._job, self._compared, self._reader, self._recipe_is_set = job, compared, reader, recipe_is_set
         self._signatures = functools.cache(self._read_signatures)
 
-    def explained(self, matrix: Matrix, found: Comparison) -> Comparison:
-        """With what there is to say of a matrix that is outside its limits. One that is inside is not read again."""
+    def explained(self) -> dict[int, Comparison]:
+        return {index: self._explained(self._job.matrices[index], found) for index, found in self._compared.items()}
+
+    def _explained(self, matrix: Matrix, found: Comparison) -> Comparison:
         if matrix.is_vector:
             return found
         limits = matrix.limits(self._job.recipe)
         is_off = bool(found.mismatches.total or found.gain < 1 - limits.gain_below) and limits.judge_blocks
-        if (is_off or found.sqnr_db < limits.sqnr_db) and self._shows_gptq(matrix, found):
+        is_moved = found.proof and found.proof.near_codes and found.proof.inexact_rows > matrix.weight.shape[0] / 2
+        if (is_off or found.sqnr_db < limits.sqnr_db) and is_moved and self._had_gptq:
             found = found._replace(recipe=Recipe.GPTQ)
         elif is_off and _has_the_nearest_codes(matrix, found):
             found = found._replace(clipped_on_purpose=True)
         diagnosis = self._diagnose(matrix, found)
         return found._replace(diagnosis=diagnosis) if diagnosis else found
 
-    def _shows_gptq(self, matrix: Matrix, found: Comparison) -> bool:
-        """GPTQ may have been given so few of the matrices that the plan's samples did not show it."""
-        if self._recipe_is_set or self._job.recipe not in (Recipe.NEAREST, Recipe.TRAINED) or found.proof is None:
+    @functools.cached_property
+    def _had_gptq(self) -> bool:
+        """GPTQ may have been given so few layers that the plan's samples did not show it."""
+        if self._recipe_is_set or self._job.recipe not in (Recipe.NEAREST, Recipe.TRAINED):
             return False
-        if found.proof.near_codes < MANY_NEAR_CODES * math.prod(matrix.weight.shape):
-            return False
-        moves = moves_of(read_sample(matrix, self._reader, 0, SAMPLE_ROWS))
-        return moves.are_gradual and moves.spare_a_column
+        shares = {}
+        for index, found in self._compared.items():
+            codes = math.prod(self._job.matrices[index].weight.shape)
+            if found.proof and found.proof.near_codes >= MANY_NEAR_CODES * codes:
+                shares[index] = found.proof.inexact_codes / codes
+        witnesses = (self._job.matrices[index] for index in heapq.nlargest(GPTQ_WITNESSES, shares, shares.__getitem__))
+        moves = (moves_of(read_sample(matrix, self._reader, 0, SAMPLE_ROWS)) for matrix in witnesses)
+        return any(each.are_gradual and each.spare_a_column for each in moves)
 
     def _diagnose(self, matrix: Matrix, found: Comparison) -> Diagnosis | None:
         limit = matrix.limits(found.recipe or self._job.recipe).sqnr_db

@@ -14,13 +14,14 @@ from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.formats.weight import Format
 from layerproof.stages.projections.job import Matrix
 from layerproof.stages.projections.limits import MANY_NEAR_CODES
-from layerproof.stages.projections.measurements import Blocks, Damage, Departures, Proof, Proved
+from layerproof.stages.projections.measurements import Blocks, Departures, Proof, Proved, WrongBlocks
 from layerproof.stages.projections.rules import Measurements, TensorFault
 
 # The share of departures that must be slight, for them to be the quantiser's own.
 BY_ROUNDING = 1 / 3  # BF16 and light training leave nine in ten so, and flipped bits one in fifty
 BY_SEARCH = 2 / 3  # a search leaves every code the nearest, and a flip of a scale's last bit does one time in five
 MANY_BLOCKS = 16  # so many slight departures speak for their matrix, whatever the others show
+FUSED_PART = 1 / 16  # smoothing may rescale only the rows of v in a fused qkv_proj, which are more than this
 NONE = Departures()
 
 
@@ -37,18 +38,17 @@ def prove(measured: Measurements, recipe: Recipe) -> dict[str, Proved]:
     rounded = [
         (matrix, proof) for matrix, proof in rounded if not _may_be_reworked(matrix, proof, by_columns=by_columns)
     ]
-    witnesses = 2 if len(rounded) == len(tallied) else 1
+    witnesses = 2 if len(rounded) == len(tallied) > 1 else 1  # a recipe that shows elsewhere is one already
     everywhere = [proof.departures for _, proof in rounded if proof.departures != NONE]
 
+    # In turn: are codes moved a little, or further? Are scales worked out in BF16, chosen from two, or searched for?
     def habit(all_of: str, grave: str, share: float) -> Callable[[Departures], bool]:
         return _habit(everywhere, attrgetter(f"{all_of}.total", f"{grave}.total"), share, witnesses)
 
     drifts, drifts_far = habit("inexact", "moved", BY_ROUNDING), habit("moved", "wide", BY_ROUNDING)
     casts_scales = habit("not_exactly_max", "not_max", BY_ROUNDING)
-    avoids_max, searches = (
-        habit("not_max", "inexact", BY_SEARCH),
-        habit("not_max_or_four", "inexact", BY_SEARCH),
-    )
+    avoids_max = habit("not_max", "inexact", BY_SEARCH)
+    searches = habit("not_max_or_four", "inexact", BY_SEARCH)
 
     def wrong_scales(found: Departures) -> Blocks:
         if drifts(found) or searches(found):
@@ -57,12 +57,14 @@ def prove(measured: Measurements, recipe: Recipe) -> dict[str, Proved]:
             return found.not_max_or_four
         return found.not_max if casts_scales(found) else found.not_exactly_max
 
+    # A recipe that went far in only a few matrices casts no doubt on one that has no slight departure at all.
+    is_local = sum(proof.near_codes >= MANY_BLOCKS for _, proof in tallied) < len(tallied) / 3
     proved = {}
     for matrix, proof in rounded:
         found, codes = proof.departures, math.prod(matrix.weight.shape) - proof.inexact_codes
         if not drifts(found):
             proved[matrix.name] = Proved(codes, _damage(found.inexact, wrong_scales(found)))
-        elif not drifts_far(found):
+        elif not drifts_far(found) or (is_local and found.inexact.total == found.wide.total):
             proved[matrix.name] = Proved(codes, _damage(found.wide, Blocks()))
     return proved
 
@@ -74,7 +76,10 @@ def _is_reworked(matrix: Matrix, proof: Proof) -> bool:
 
 def _may_be_reworked(matrix: Matrix, proof: Proof, *, by_columns: bool) -> bool:
     """GPTQ and smoothing may change whole columns at will, and a quantised source may not be the one that was read."""
-    is_everywhere = proof.inexact_rows > matrix.weight.shape[0] / 2 and proof.departures.inexact.total >= MANY_BLOCKS
+    (rows, columns), blocks = matrix.weight.shape, proof.departures.inexact.total
+    is_everywhere = blocks >= MANY_BLOCKS and (
+        proof.inexact_rows > rows / 2 or blocks > FUSED_PART * rows * columns / BLOCK
+    )
     return is_everywhere and (by_columns or matrix.source[0].weight.format is not Format.PLAIN)
 
 
@@ -95,15 +100,15 @@ def _habit(
     return lambda found: is_general or (found != NONE and slight(found) >= MANY_BLOCKS)
 
 
-def _damage(codes: Blocks, scales: Blocks) -> Damage | None:
+def _damage(codes: Blocks, scales: Blocks) -> WrongBlocks | None:
     """A wrong scale makes its block's codes look wrong, but a wrong code casts no doubt on the scale."""
     if not (codes.total or scales.total):
         return None
     blocks = max(codes.total, scales.total)
     scale_starts = scales.row, scales.column - scales.column % BLOCK
     if scales.total and (not codes.total or scale_starts <= (codes.row, codes.column)):
-        return Damage(blocks, *scale_starts, is_scale=True)
-    return Damage(blocks, codes.row, codes.column, is_scale=False)
+        return WrongBlocks(blocks, *scale_starts, is_scale=True)
+    return WrongBlocks(blocks, codes.row, codes.column, is_scale=False)
 
 
 DAMAGED_CODES = Rule(
@@ -122,6 +127,6 @@ def damaged_codes(proved: Mapping[str, Proved]) -> Iterator[TensorFault]:
             yield TensorFault(DAMAGED_CODES, name, detail, damage.blocks, 0, damage.blocks)
 
 
-def where(damage: Damage) -> str:
+def where(damage: WrongBlocks) -> str:
     """Reads on from a finding's detail."""
     return f": see {damage.place}" + " first" * (damage.blocks > 1)
