@@ -16,7 +16,7 @@ from layerproof.streaming.prefetch import Prefetcher, TensorGroup, WeightLoader
 BATCH_SHARE = 1 / 5  # a batch once decoded; some layouts hold it three times over while it is put together
 AHEAD_SHARE = 1 / 5  # what is read ahead: enough to keep every thread of the reader busy
 MIN_BATCH = 4  # experts so large that fewer fit take longer to read than to launch
-ROW_ALIGNMENT = 16  # bytes, which torch's grouped product asks of its operands
+ROW_ALIGNMENT, MAX_GROUPS = 16, 1023  # what torch's grouped product asks of a stack; the first in bytes
 
 ExpertNumbers = tuple[int, ...]  # of one batch, rising
 
@@ -51,18 +51,24 @@ class ExpertStack:
     ) -> None:
         self._binding, self._hand_over, self._hand_over_batch = binding, hand_over, hand_over_batch
         fitting = int(window * BATCH_SHARE) * len(binding.like) // max(binding.like.nbytes, 1)
-        self.batch_size = fitting if fitting >= MIN_BATCH else 1
-        stored = max(self.batch_size * sum(tensor.length for tensor in binding.experts[0].tensors), 1)
+        self._batch_size = fitting if fitting >= MIN_BATCH else 1
+        stored = max(self._batch_size * sum(tensor.length for tensor in binding.experts[0].tensors), 1)
         self._ahead = max(int(window * AHEAD_SHARE) // stored, 1) if window else 0
         self._prefetcher = Prefetcher(loader)
         self._groups: dict[ExpertNumbers, TensorGroup] = {}
         self._coming: list[ExpertNumbers] = []
         self._decoded: dict[int, tuple[torch.Tensor, Loaded]] = {}
 
+    @property
+    def suits_grouping(self) -> bool:
+        like = self._binding.like
+        is_aligned = all(size * like.itemsize % ROW_ALIGNMENT == 0 for size in like.shape[1:])
+        return self._batch_size > 1 and is_aligned and len(like) <= MAX_GROUPS
+
     def expect(self, chosen: Sequence[int]) -> None:
         """Starts reading these experts, which will be asked for in this order, and lets go of all others."""
         self._decoded = {}
-        numbers, size = tuple(n for n in chosen if 0 <= n < len(self._binding.experts)), self.batch_size
+        numbers, size = tuple(n for n in chosen if 0 <= n < len(self._binding.experts)), self._batch_size
         self._coming = [numbers[start : start + size] for start in range(0, len(numbers), size)]
         if size > 1:  # the same batch seldom comes again
             self._groups = {}
@@ -86,12 +92,11 @@ class ExpertStack:
         chosen, like = [number for number, count in enumerate(counts) if count], self._binding.like
         if chosen != [number for batch in self._coming for number in batch]:
             self.expect(chosen)
-        fused &= all(size * like.itemsize % ROW_ALIGNMENT == 0 for size in like.shape[1:])
         products, start = rows.new_zeros(len(rows), like.shape[1 if transposed else 2]), 0
         for numbers in tuple(self._coming):
             own = [counts[number] for number in numbers]
             batch = ExpertBatch(self._binding, numbers, *self._decode(numbers), rows[start : start + sum(own)], own)
-            products[start : start + sum(own)] = self._batch_product(batch, transposed, fused and len(numbers) > 1)
+            products[start : start + sum(own)] = self._batch_product(batch, transposed, fused)
             start += sum(own)
             del batch  # before the next is decoded
         return products
@@ -117,7 +122,7 @@ class ExpertStack:
         for batch in batches:
             if batch not in self._groups:
                 tensors = (tensor for number in batch for tensor in self._binding.experts[number].tensors)
-                self._groups[batch] = TensorGroup(tensors, recurs=self.batch_size == 1)
+                self._groups[batch] = TensorGroup(tensors, recurs=self._batch_size == 1)
         self._prefetcher.hold([self._groups[batch] for batch in batches])
 
 

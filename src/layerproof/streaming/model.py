@@ -18,7 +18,7 @@ from layerproof.streaming.experts import BatchHook, ExpertBatch, ExpertStack, Ro
 from layerproof.streaming.lazy import LazyStack, LazyTable, LazyTensor, make_on_reading
 from layerproof.streaming.plan import LoadPlan
 from layerproof.streaming.prefetch import Prefetcher, TensorGroup, WeightLoader
-from layerproof.streaming.skeleton import HFModel, init_computed_tensors
+from layerproof.streaming.skeleton import GROUPED_EXPERTS, HFModel, init_computed_tensors
 
 # Small layers are read further ahead than one, up to this much in all, or the reader's threads would stand idle.
 WINDOW_BYTES = 640 * 10**6
@@ -30,8 +30,8 @@ class StreamedModel(AirLLMBaseModel):
 
     The next layer loads while this one runs, and so do any more that fit in `window` bytes. With a window of 0 the
     device holds one weight at a time.
-    With `grouped`, a layer of small experts runs as transformers' grouped product. On a long text that is much faster
-    than the family's own loop over the experts, but it rounds otherwise and holds a token once for each of its experts.
+    With `grouped`, a layer of small experts runs as transformers' grouped product. That is much faster than the
+    family's own loop over the experts, but it rounds otherwise and holds a token once for each of its experts.
     This takes over the plan's model, so a plan can be used only once.
     """
 
@@ -53,6 +53,7 @@ class StreamedModel(AirLLMBaseModel):
         self.weight_hook: WeightHook | None = None
         self.batch_hook: BatchHook | None = None  # a faster way to the same end, in a grouped product
         self.loops = True  # whether the first layer follows the head, as in generation. If not, the head is kept.
+        self.ran_grouped = False  # whether any layer has run as a grouped product
         self._ran: set[Binding] = set()
         self._window, self._prefetcher = window, Prefetcher(self.loader)
         self._layer_groups: list[TensorGroup] = []
@@ -63,9 +64,9 @@ class StreamedModel(AirLLMBaseModel):
         type(self.model).__name__ = name  # AirLLM swaps in a subclass, and transformers picks some caches by class name
         self._install_streaming_hooks()
         stacks = [stack for experts in self._routed.values() for stack in experts.stacks]
-        is_batched = all(stack.batch_size > 1 for stack in stacks)
-        if grouped and is_batched and not any(map(_is_made_whole, plan.bindings.values())):
-            self.config._experts_implementation = "grouped_mm"
+        suits = all(stack.suits_grouping for stack in stacks) and not any(map(_is_made_whole, plan.bindings.values()))
+        if grouped and stacks and suits:
+            self.config._experts_implementation = GROUPED_EXPERTS
 
     def __enter__(self) -> Self:
         return self
@@ -150,6 +151,7 @@ class StreamedModel(AirLLMBaseModel):
 
     def _hand_over_batch(self, batch: ExpertBatch) -> ExpertBatch | None:
         self._ran.update(batch.experts)
+        self.ran_grouped = True
         if self.weight_hook is None:
             return batch
         return self.batch_hook(batch) if self.batch_hook else None

@@ -16,7 +16,7 @@ from layerproof.core import progress
 from layerproof.io.reader import Loaded, reader_for
 from layerproof.streaming.binding import Binding, Part, Stacking
 from layerproof.streaming.plan import LoadPlan
-from layerproof.streaming.skeleton import HFModel, patched
+from layerproof.streaming.skeleton import GROUPED_EXPERTS, HFModel, patched
 
 # The reference codec holds an index, an fp32 copy and the result at once; stacking experts holds two more copies.
 WORKING_BYTES_PER_ELEMENT = 10
@@ -66,10 +66,12 @@ def free_host_bytes() -> int:
     return free
 
 
-def load_reference(plan: LoadPlan, device: torch.device, placement: Placement) -> HFModel:
+def load_reference(plan: LoadPlan, device: torch.device, placement: Placement, *, grouped: bool = False) -> HFModel:
+    """With `grouped`, experts run as transformers' grouped product, and otherwise in the family's own loop."""
     home = device if placement is Placement.FULL else torch.device("cpu")
     reads = [read for binding in dict.fromkeys(plan.bindings.values()) for read in _reads(binding)]
     kind, config = type(plan.model), plan.model.config
+    config._experts_implementation = GROUPED_EXPERTS if grouped else "eager"
     # transformers then asks for one tensor's parts in turn. Its threads would each hold a matrix's working memory.
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     with progress.track("loading the whole model", len(reads)) as advance:

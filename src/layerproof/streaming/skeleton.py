@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, initialization
 from transformers.core_model_loading import build_glob_alternation
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
 from layerproof.checkpoint.description import PARAMS, Checkpoint
 from layerproof.core.errors import CannotRunError
@@ -27,6 +28,10 @@ _PLAIN_OUTPUT = {
     "output_hidden_states": False,
     "output_attentions": False,
 }
+
+# transformers' grouped product of experts. Under its own name, `generate` swaps it for one that gathers from the stack.
+GROUPED_EXPERTS = "grouped_mm_throughout"
+ALL_EXPERTS_FUNCTIONS.register(GROUPED_EXPERTS, grouped_mm_experts_forward)
 
 
 class CannotStreamError(CannotRunError):

@@ -7,7 +7,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from layerproof.checkpoint.opening import open_folder
 from layerproof.device.lease import release_devices
 from layerproof.formats.nvfp4 import codec
-from layerproof.stages.generation import check_generation, refusal
+from layerproof.stages.generation import check, check_generation, refusal
+from layerproof.streaming.binding import Binding
+from layerproof.streaming.experts import ExpertStack
 from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.plan import make_plan
 from tests.support.checkpoints import CHECKPOINTS, HEALTHY, copy_of
@@ -44,6 +46,19 @@ FAMILIES = {
 }
 
 
+@pytest.fixture
+def full_loads(monkeypatch):
+    """Whether each was grouped. A grouped one that is followed by the family's own loop has differed."""
+    made, load = [], check.load_reference
+
+    def spy(*args, grouped):
+        made.append(grouped)
+        return load(*args, grouped=grouped)
+
+    monkeypatch.setattr(check, "load_reference", spy)
+    return made
+
+
 def assert_exact(outcome):
     assert outcome.findings == [] and outcome.unfinished is None
     assert outcome.metrics.max_logit_difference == 0
@@ -56,8 +71,23 @@ def logits_of(folder, **options):
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_every_real_checkpoint_equals_its_full_load(name, device):
+def test_every_real_checkpoint_equals_its_full_load(name, device, full_loads):
     assert_exact(generation_of(CHECKPOINTS / name, device))
+    assert full_loads == [not name.startswith("llama")]
+
+
+def test_where_the_grouped_products_differ_the_familys_own_loop_decides(full_loads, monkeypatch):
+    product, make_experts = ExpertStack.product, Binding.make_experts
+    monkeypatch.setattr(ExpertStack, "product", lambda *args, **options: 1.1 * product(*args, **options))
+    assert_exact(generation_of(CHECKPOINTS / "qwen3-moe-ct"))
+    assert full_loads == [True, False]
+    monkeypatch.setattr(Binding, "make_experts", lambda *args: make_experts(*args).flip(0))
+    assert [finding.rule for finding in generation_of(CHECKPOINTS / "qwen3-moe-ct").findings] == ["streaming-mismatch"]
+
+
+def test_experts_that_torch_cannot_group_run_in_the_familys_own_loop(tmp_path, device, full_loads):
+    assert_exact(generation_of(random_model(tmp_path, "mixtral", **TINY | EXPERTS | {"intermediate_size": 36}), device))
+    assert full_loads == [False]
 
 
 @pytest.mark.slow
@@ -75,9 +105,10 @@ def test_the_stage_runs_in_the_worker(device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_other_families_stream_as_transformers_runs_them(family, tmp_path, device):
+def test_other_families_stream_as_transformers_runs_them(family, tmp_path, device, full_loads):
     folder = random_model(tmp_path, family, **FAMILIES[family])
     assert_exact(generation_of(folder, device))
+    assert len(full_loads) == 1
     untouched = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     rounding = 1e-5 if family == "llama4_text" else 0  # its experts are given a loop in place of one bmm
     assert (logits_of(folder) - untouched(torch.arange(60, 90)[None]).logits).abs().max() <= rounding

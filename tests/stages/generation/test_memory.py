@@ -39,10 +39,10 @@ def test_a_containers_limit_counts(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama-ct", "deepseek-v4-modelopt"])
 def test_offloading_is_the_reference_when_the_full_load_runs_out(name, monkeypatch, device):
-    def load(plan, device, placement):
+    def load(plan, device, placement, **options):
         if placement is Placement.FULL:
             raise torch.OutOfMemoryError
-        return reference.load_reference(plan, device, placement)
+        return reference.load_reference(plan, device, placement, **options)
 
     monkeypatch.setattr(check, "placements", lambda *_: list(Placement))
     monkeypatch.setattr(check, "load_reference", load)

@@ -31,6 +31,7 @@ class Streamed:
     generation: Generation
     gb_per_second: float | None = None  # of weights moved, which AirLLM as shipped does not count
     not_run: tuple[str, ...] = ()  # the weights that these prompts never called for
+    grouped: bool = False  # whether its experts ran as a grouped product, as the full load's then must
 
 
 def evaluate_generation(
@@ -46,12 +47,15 @@ def evaluate_generation(
 
     tokens = Tokens(checkpoint, plan.vocabulary, settings.trust_remote_code)
     prompts = encode_prompts(plan, tokens, options)
-    run, over_the_cap = _stream_within_cap(device, shards, prompts, settings)
+    for grouped in (True, False):  # torch does not promise that a grouped product rounds a batch as it does the stack
+        run, over_the_cap = _stream_within_cap(device, shards, prompts, settings, grouped)
+        placement, full = _run_reference(device, plan, prompts, options.max_new_tokens, run.result.grouped)
+        if not (run.result.grouped and full and comparison.logit_differences(run.result.generation, full).any()):
+            break
     streamed, speed = run.result.generation, run.result.gb_per_second
     outcome.findings += over_the_cap
     outcome.not_checked += _not_checked(device, run.result, checkpoint, shards, settings)
 
-    placement, full = _run_reference(device, plan, prompts, options.max_new_tokens)
     kl = None
     if full is None:
         why = f"a full load needs {bytes_needed(plan) / GB:,.1f} GB of GPU or host memory, more than is free here"
@@ -96,10 +100,10 @@ VRAM_CAP_EXCEEDED = Rule(
 
 
 def _stream_within_cap(
-    device: torch.device, shards: Checkpoint, prompts: list[list[int]], settings: Settings
+    device: torch.device, shards: Checkpoint, prompts: list[list[int]], settings: Settings, grouped: bool
 ) -> tuple[CappedRun[Streamed], list[Finding]]:
     """If the model does not fit under the cap, it is streamed once more without it, to learn what cap would do."""
-    stream, cap = partial(_stream, device, shards, prompts, settings), settings.max_vram_gb
+    stream, cap = partial(_stream, device, shards, prompts, settings, grouped), settings.max_vram_gb
     if run := run_within_cap(device, cap, stream, prefetch=not settings.generation.uses_stock_airllm):
         return run, []
     if cap is not None and (run := run_within_cap(device, None, stream, prefetch=False)):
@@ -110,7 +114,7 @@ def _stream_within_cap(
 
 
 def _stream(
-    device: torch.device, shards: Checkpoint, prompts: list[list[int]], settings: Settings, window: int
+    device: torch.device, shards: Checkpoint, prompts: list[list[int]], settings: Settings, grouped: bool, window: int
 ) -> Streamed:
     plan, options = make_plan(shards, settings.trust_remote_code), settings.generation
     inputs = device, prompts, options.max_new_tokens, plan.traced_modules
@@ -118,17 +122,18 @@ def _stream(
         dtype = plan.model.config.dtype
         with stock_model(shards, device, dtype, options.compression, settings.trust_remote_code) as stock:
             return Streamed(generate(stock.model, *inputs, "AirLLM as shipped"))
-    with StreamedModel(plan, device, window=window, pinned_budget=int(options.host_memory_gb * GB)) as streamed:
+    budget = int(options.host_memory_gb * GB)
+    with StreamedModel(plan, device, window=window, pinned_budget=budget, grouped=grouped) as streamed:
         generation = generate(streamed.model, *inputs, "streamed generation")
     speed = round(streamed.loader.bytes_moved / GB / generation.seconds, 3)
-    return Streamed(generation, speed, streamed.weights_not_run())
+    return Streamed(generation, speed, streamed.weights_not_run(), streamed.ran_grouped)
 
 
 def _run_reference(
-    device: torch.device, plan: LoadPlan, prompts: list[list[int]], steps: int
+    device: torch.device, plan: LoadPlan, prompts: list[list[int]], steps: int, grouped: bool
 ) -> tuple[Placement, Generation] | tuple[None, None]:
     def run(placement: Placement) -> Generation:
-        model = load_reference(plan, device, placement)
+        model = load_reference(plan, device, placement, grouped=grouped)
         return generate(model, device, prompts, steps, plan.traced_modules, str(placement))
 
     for placement in placements(plan, device):
