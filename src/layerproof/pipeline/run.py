@@ -16,6 +16,7 @@ from layerproof.core.stages import Stage, Work
 from layerproof.device import waiting
 from layerproof.pipeline.results import Results, conclude, skipped, unfinished
 from layerproof.pipeline.skipping import ask_if_it_streams, package_of, result_without_running, wanted_stages
+from layerproof.pipeline.warm_up import warm_up_gpu
 from layerproof.report.assembly import assemble
 from layerproof.report.files import remove_report, require_writable
 from layerproof.report.record import Environment, Outcome, Report
@@ -55,6 +56,8 @@ class Run:
             earlier = ask_if_it_streams(earlier)
         if result := result_without_running(stage, earlier):
             return earlier.then(result)
+        if stage is Stage.STRUCTURE and Stage.PROJECTIONS in self.stages:
+            warm_up_gpu(self.settings)
         started = time.monotonic() - waiting.so_far()
         context: Context | None
         try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from layerproof.checkpoint.description import Checkpoint
+from layerproof.checkpoint.matching import Matching
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.sources.protocol import Origin
@@ -32,6 +33,7 @@ class Context:
     cases: Sequence[str] = ()  # patterns of the kernel cases to run; none means all
     checkpoint: Checkpoint | None = None  # from `fetch`
     source: Checkpoint | None = None  # from `fetch`
+    matching: Matching | None = None  # from `structure`: of the checkpoint's matrices with the source's
     shards: Checkpoint | None = None  # from `shard`
     measured: Sequence["LayerResult"] = ()  # from `shard`: the layers that `projections` need not read again
     cannot_stream: str | None = None  # why not; asked before `shard`

@@ -48,7 +48,7 @@ def run(context: Context, measure_layers: MeasureLayers = measure_in_threads) ->
     """Reads the shards if there are any, and else the original files. Hands both models on with their digests."""
     checkpoint, source, settings = context.checkpoint, context.source, context.settings
     assert checkpoint is not None
-    plan = plan_layers(context.shards or checkpoint, source, settings)
+    plan = plan_layers(context.shards or checkpoint, source, settings, context.matching)
     by_module = {result.module: result for result in context.measured if not result.unfinished}
     left = [job for job in plan.jobs if job.module not in by_module]
     by_module |= {result.module: result for result in measure_layers(left, settings)}

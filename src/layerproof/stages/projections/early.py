@@ -36,9 +36,10 @@ class EarlyMeasurement:
 def _jobs(context: Context) -> dict[str, LayerJob]:
     assert context.checkpoint is not None
     try:
-        return {job.module: job for job in plan_layers(context.checkpoint, context.source, context.settings).jobs}
+        plan = plan_layers(context.checkpoint, context.source, context.settings, context.matching)
     except UsageError:
         raise
     except Exception as error:  # it is no fault of sharding, and the projections stage will meet it again
         log.debug("No layer is measured during sharding.", exc_info=error)
         return {}
+    return {job.module: job for job in plan.jobs}

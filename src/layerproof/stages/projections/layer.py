@@ -14,7 +14,10 @@ from layerproof.core.findings import Finding
 from layerproof.core.identity import KernelIdentity
 from layerproof.device.lease import lease
 from layerproof.device.worker import Worker, WorkerCrashedError, WorkerRaisedError, WorkerTimeoutError
+from layerproof.formats.nvfp4.codec import encode
+from layerproof.formats.nvfp4.format import TILE_ROWS
 from layerproof.formats.weight import Format
+from layerproof.io.ring import can_use_triton
 from layerproof.settings import Settings
 from layerproof.settings.sections import KernelSettings
 from layerproof.stages.kernels.case import KERNEL_CRASHED
@@ -158,3 +161,12 @@ def _measure_and_hash(
     result.digest, *theirs = reader.digests()
     result.source_digests = dict(zip(job.source_modules, theirs, strict=True))
     return result
+
+
+def load_libraries(device: torch.device) -> None:
+    """Does a little of what measuring does, since CUDA, cuBLAS, Triton and the ring each start at their first use."""
+    if can_use_triton(device):
+        from layerproof.formats.nvfp4 import triton_kernels
+
+        matrix = torch.ones(TILE_ROWS, TILE_ROWS, device=device)
+        torch.matmul(triton_kernels.decode(encode(matrix), matrix.dtype), matrix)

@@ -45,9 +45,13 @@ class ProjectionsPlan:
 
 
 @torch.inference_mode()
-def plan_layers(checkpoint: Checkpoint, source: Checkpoint | None, settings: Settings) -> ProjectionsPlan:
+def plan_layers(
+    checkpoint: Checkpoint, source: Checkpoint | None, settings: Settings, matching: Matching | None = None
+) -> ProjectionsPlan:
+    """`matching` is the one made from the headers, if any was. It cannot say which experts pruning kept."""
     reader = reader_for(torch.device("cpu"))
-    matching = match(checkpoint, source, functools.partial(kept_experts, reader)) if source else None
+    if not (source and matching) or matching.pruned_routers:
+        matching = source and match(checkpoint, source, functools.partial(kept_experts, reader))
     if source and matching and by_headers(checkpoint, source, matching):  # which the structure stage reports
         matching = None
     pairs, columns = (matching.pairs, matching.columns) if matching else ({}, {})

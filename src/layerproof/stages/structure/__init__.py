@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 from layerproof.checkpoint.description import PARAMS, Checkpoint
+from layerproof.checkpoint.matching import Matching, match
 from layerproof.core.findings import Finding, NotChecked
 from layerproof.core.gc_pause import gc_paused
 from layerproof.core.records import Metrics
@@ -87,14 +89,19 @@ class StructureMetrics(Metrics, frozen=True):
     engine_rules_read_from: dict[str, str]  # each engine's version
 
 
+@gc_paused()
 def run(context: Context) -> tuple[Outcome, Context]:
-    assert context.checkpoint is not None
-    return check_structure(context.checkpoint, context.settings, context.source), context
+    checkpoint, source = context.checkpoint, context.source
+    assert checkpoint is not None
+    matching = source and match(checkpoint, source)
+    return check_structure(checkpoint, context.settings, source, matching), replace(context, matching=matching)
 
 
 @gc_paused()
-def check_structure(checkpoint: Checkpoint, settings: Settings, source: Checkpoint | None = None) -> Outcome:
-    context = StructureContext(checkpoint, settings.targets, source)
+def check_structure(
+    checkpoint: Checkpoint, settings: Settings, source: Checkpoint | None = None, matching: Matching | None = None
+) -> Outcome:
+    context = StructureContext(checkpoint, settings.targets, source, matching)
     if wrong := source and source_tensors.by_headers(checkpoint, source, context.matching):
         context = StructureContext(checkpoint, settings.targets)
     results = [result for question in QUESTIONS for check in question.CHECKS for result in check(context)]

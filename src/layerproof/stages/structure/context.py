@@ -36,6 +36,7 @@ class StructureContext:
     checkpoint: Checkpoint
     targets: Sequence[Target]
     source: Checkpoint | None = None  # its weights may not be here: read only its headers and small files
+    matched: Matching | None = None  # with the source, if that has been done already
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -70,7 +71,7 @@ class StructureContext:
     @cached_property
     def matching(self) -> Matching:
         """Empty without a source."""
-        return match(self.checkpoint, self.source) if self.source else Matching()
+        return self.matched or (match(self.checkpoint, self.source) if self.source else Matching())
 
     @cached_property
     def lost(self) -> set[str]:
