@@ -6,6 +6,7 @@ from layerproof.report.summaries import summarise_stage
 from layerproof.report.ways import ways_of_serving
 from layerproof.settings import Settings
 from layerproof.stages import quality
+from layerproof.streaming.prefetch import WeightLoader
 from tests.support.checkpoints import CHECKPOINTS, copy_of
 from tests.support.reports import report_of, stage
 from tests.support.streaming import TINY, quality_of, random_model, reconfigure, rewrite, rules_of
@@ -132,3 +133,11 @@ def test_the_result_is_kept_by_content(tmp_path, monkeypatch):
     rewrite(second, lambda tensors: tensors["model.norm.weight"].mul_(2))
     changed = check(second, first).metrics
     assert (changed.reused, changed.source_reused) == (False, True) and changed.mean_kl > 0
+
+
+def test_each_model_is_read_about_once(monkeypatch):
+    read, start = [], WeightLoader.start
+    monkeypatch.setattr(WeightLoader, "start", lambda loader, group: read.append(group.bytes) or start(loader, group))
+    folders = CHECKPOINTS / "qwen3-moe-modelopt", CHECKPOINTS / "qwen3-moe-bf16"
+    assert quality_of(*folders, tokens=64).metrics.w4a4_mean_kl > 0  # five passes in all
+    assert sum(read) < 1.2 * sum((folder / "model.safetensors").stat().st_size for folder in folders)
