@@ -29,8 +29,6 @@ def survey(vllm: Vllm, model: str, settings: Settings) -> Outcome:
         checkpoint = open_headers(resolve(model, settings))
     except LayerproofError as error:
         return Outcome(unfinished=str(error))
-    if checkpoint.damage:
-        return Outcome(unfinished=f"{checkpoint.damage[0].file} {checkpoint.damage[0].detail}")
     return ask(vllm, checkpoint, settings.targets)
 
 

@@ -257,3 +257,21 @@ def test_a_clean_load_overrules_our_own_rule_for_that_engine_alone(replying, rep
 def test_a_load_overrules_no_warning(replying):
     report = replying({}, AWQ, targets="vllm:h100", rules={"engine-refuses": "warning"})
     assert [finding.severity for finding in report.findings if finding.rule == "engine-refuses"] == ["warning"]
+
+
+def test_a_load_that_drops_a_tensor_overrules_only_the_rule_on_strays(replying, tmp_path):
+    model = Fixture(AWQ, tmp_path / "model", End.LAST)
+    model.tensors[f"{model.site()}.weight_quantizer._amax"] = torch.ones(())
+    model.write()
+    report = replying({"ranks": [rank(AWQ)]}, model.folder, targets="vllm:h100")
+    graded = {(finding.rule, finding.severity) for finding in report.findings}
+    assert graded >= {("stray-tensor", "info"), ("tensor-dropped", "warning"), ("engine-refuses", "error")}
+
+
+def test_a_draft_model_is_not_asked_about(replying, tmp_path):
+    model = Fixture(CHECKPOINTS / "llama-bf16", tmp_path / "model", End.LAST)
+    model.config["architectures"] = ["LlamaForCausalLMEagle3"]
+    model.tensors["fc.weight"] = torch.ones(8, 8)
+    model.write()
+    assert "draft model" in replying({}, model.folder).stage("engine").reason
+    assert not (tmp_path / "asked").exists()

@@ -1,7 +1,7 @@
 """The engine stage: the user's own vLLM loads the checkpoint's headers, as each target's GPU would."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from layerproof.checkpoint.description import Checkpoint
@@ -20,13 +20,8 @@ from layerproof.stages.engine.replies import DryLoad
 
 DEFAULT_TARGET = Target(engine=VLLM.name, gpu="h100")
 # The structure stage's stand-ins for what the loader decides. Its rules on values and on kernels' sizes are not here.
-LOADER_DECIDES = (
-    "engine-refuses",
-    "exclusion-misread",
-    "plain-layer-declared-quantised",
-    "packed-layer-excluded",
-    "stray-tensor",
-)
+ON_STRAYS = ["stray-tensor"]
+ON_LAYERS = ["engine-refuses", "exclusion-misread", "packed-layer-excluded", "plain-layer-declared-quantised"]
 
 
 class EngineMetrics(Metrics, frozen=True):
@@ -42,14 +37,15 @@ def skip_reason(settings: Settings) -> str | None:
 
 
 def run(context: Context) -> tuple[Outcome, Context]:
-    checkpoint, settings = context.checkpoint, context.settings
+    with Vllm(context.settings.engine) as vllm:
+        return ask(vllm, context.checkpoint, context.settings.targets), context
+
+
+def ask(vllm: Vllm, checkpoint: Checkpoint | None, targets: Sequence[Target]) -> Outcome:
     if checkpoint is None or checkpoint.damage:
-        return Outcome(unfinished="not all of the checkpoint's files can be read, so vLLM was not asked"), context
-    with Vllm(settings.engine) as vllm:
-        return ask(vllm, checkpoint, settings.targets), context
-
-
-def ask(vllm: Vllm, checkpoint: Checkpoint, targets: Sequence[Target]) -> Outcome:
+        return Outcome(unfinished="not all of the checkpoint's files can be read, so vLLM was not asked")
+    if checkpoint.is_draft:
+        return Outcome(unfinished="vLLM builds a draft model only beside the model that it drafts for")
     loads: dict[Target, DryLoad] = {}
     findings: dict[object, Finding] = {}  # a fault that several targets meet is told once
     others = [str(target) for target in targets if target.engine != VLLM.name]
@@ -80,8 +76,15 @@ def ask(vllm: Vllm, checkpoint: Checkpoint, targets: Sequence[Target]) -> Outcom
             model_class=max((load.model for load in loads.values()), default=""),
             loaded_as=[str(target) for target, load in loads.items() if load.step == "done"],
         ),
-        overrules=list(LOADER_DECIDES) if targets and not (others or findings or failures) else [],
+        overrules=_overruled(findings.values()) if targets and not (others or failures) else [],
     )
+
+
+def _overruled(findings: Collection[Finding]) -> list[str]:
+    """A dropped tensor stops no server, but it may be the scale of a layer that was built plain."""
+    if any(finding.severity == "error" for finding in findings):
+        return []
+    return ON_STRAYS if findings else ON_STRAYS + ON_LAYERS
 
 
 def _vllm_targets(targets: Sequence[Target]) -> list[Target]:
