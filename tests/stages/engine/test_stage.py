@@ -166,6 +166,8 @@ def raised(kind, text, file="model_executor/models/qwen3.py", **how):
         ("build", raised("NotImplementedError", "No compressed-tensors compatible scheme was found"), "fail"),
         ("load", raised("KeyError", "'model.layers.0.meta.kernel'", on_purpose=False), "fail"),
         ("load", raised("RuntimeError", "exceeds dimension size", raised_in="script", on_purpose=False), "fail"),
+        ("build", raised("RuntimeError", "Min capability: 89", "layers/quantization/a.py"), "fail"),
+        ("build", raised("RuntimeError", "Offload requires huge pages"), "incomplete"),
         ("setup", raised("ValueError", "anything"), "incomplete"),
         ("config", raised("ValueError", "pass `trust_remote_code=True`"), "incomplete"),
         ("config", raised("AmbiguousAttributeError", "a per-layer attribute", raised_in="library"), "incomplete"),
@@ -269,7 +271,7 @@ def test_a_load_that_drops_a_tensor_overrules_only_the_rule_on_strays(replying, 
 
 
 def test_a_draft_model_is_not_asked_about(replying, tmp_path):
-    model = Fixture(CHECKPOINTS / "llama-bf16", tmp_path / "model", End.LAST)
+    model = Fixture(CHECKPOINTS / "llama-ct", tmp_path / "model", End.LAST)
     model.config["architectures"] = ["LlamaForCausalLMEagle3"]
     model.tensors["fc.weight"] = torch.ones(8, 8)
     model.write()

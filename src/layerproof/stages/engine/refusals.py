@@ -23,8 +23,8 @@ MISFITS = ("RuntimeError", "IndexError")
 # Kernels are chosen in these, by the libraries that are installed and by a driver that is not there.
 PLATFORM_FILES = re.compile(r"^(platforms|utils|v1|compilation|distributed)/|/(kernels|oracle|attention)/")
 PLATFORM_WORDS = re.compile(
-    r"mock|\bmeta\b|data-(in)?dependent|allocate memory|no module named|install|driver|\bcuda\b|failed to be inspected|"
-    r"trust_remote_code|tokenizer|processor|(backend|kernel)s?\b",
+    r"mock|\bmeta\b|data-(in)?dependent|allocate memory|no module named|install|driver|\b(cuda|uva|nccl|nvlink)\b|"
+    r"failed to be inspected|trust_remote_code|tokenizer|processor|(backend|kernel)s?\b",
     re.IGNORECASE,
 )
 # vLLM quotes the checkpoint's names, and lists the architectures that it knows. Neither is a sign of anything.
@@ -74,6 +74,11 @@ def _is_verdict(load: DryLoad, error: LoadError) -> bool:
     if error.raised_in == "script":
         return load.tensor is not None and error.type in MISFITS
     if error.raised_in == "vllm":
-        return error.on_purpose or load.tensor is not None
+        return load.tensor is not None or (error.on_purpose and (load.step == "load" or _is_about_a_value(error)))
     is_check = error.raised_in == "library" and error.type.endswith(("ValueError", "ValidationError"))
     return (is_check and error.on_purpose) or load.tensor is not None
+
+
+def _is_about_a_value(error: LoadError) -> bool:
+    """Outside its quantisation methods, vLLM keeps RuntimeError for what the machine lacks."""
+    return error.type != "RuntimeError" or "/quantization/" in error.file

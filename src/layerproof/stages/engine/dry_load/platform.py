@@ -3,7 +3,7 @@
 import functools
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
@@ -30,6 +30,7 @@ BUFFER_SIZES = {
     "deep_select": SimpleNamespace(get_alignment_requirement=lambda: (1024, 32)),
     "_flashkda_C": SimpleNamespace(get_workspace_size=lambda *_: 1024),
 }
+FACTORIES: Collection[object] = (torch.empty, torch.zeros)
 LARGEST_ON_HOST_BYTES = 2**28  # some models keep tables of tens of gigabytes there
 
 
@@ -93,6 +94,9 @@ def play_gpu(name: str, capability: tuple[int, int]) -> None:
     }
     methods = {method: staticmethod(lambda *_, answer=answer, **__: answer) for method, answer in answers.items()}
     replace(vllm.platforms, "_current_platform", type("PlayedGpu", (NonNvmlCudaPlatform,), methods)())
+    from vllm.utils import platform_utils
+
+    platform_utils.is_uva_available = lambda: True  # a real card can read tables that stay on the host
 
 
 def _stub_extensions() -> None:
@@ -143,9 +147,9 @@ class MetaForCuda(torch.overrides.TorchFunctionMode):
             args = map(_on_meta, args)
         if (device := kwargs.get("device")) is not None:
             kwargs = kwargs | {"device": "meta" if isinstance(device, int) else _on_meta(device)}
-            if function in (torch.empty, torch.zeros) and str(device) == "cpu":
-                table = function(*args, **kwargs | {"device": "meta", "pin_memory": False})
-                if table.nbytes > LARGEST_ON_HOST_BYTES:
+            if function in FACTORIES and str(device) == "cpu":
+                kwargs["pin_memory"] = False
+                if (table := function(*args, **kwargs | {"device": "meta"})).nbytes > LARGEST_ON_HOST_BYTES:
                     return table
         return function(*args, **kwargs)
 
