@@ -72,7 +72,7 @@ def test_the_report_says_what_was_not_proved(run):
 def test_a_flipped_bit_of_a_code_is_one_error_with_its_place(run, edited, device, bit):
     outcome = run(edited("llama-ct", lambda t: flip_code(t, DOWN, 77, 201, bit)), "llama-bf16", device=device)
     [finding] = outcome.findings
-    assert finding.message.endswith("see the code at row 77, column 201.")
+    assert finding.message.endswith(". See the code at row 77, column 201.")
     assert places(outcome) == {DOWN: (77, 201)}
 
 
@@ -80,7 +80,7 @@ def test_a_flipped_bit_of_a_code_is_one_error_with_its_place(run, edited, device
 def test_a_flipped_bit_of_a_scale_is_one_error_with_its_place(run, edited, device, bit):
     outcome = run(edited("llama-modelopt", lambda t: flip_scale(t, DOWN, 77, 3, bit)), "llama-bf16", device=device)
     [finding] = outcome.findings
-    assert finding.message.endswith("see the scale of row 77, columns 48 to 63.")
+    assert finding.message.endswith(". See the scale of row 77, columns 48 to 63.")
     assert places(outcome) == {DOWN: (77, 48)}
 
 

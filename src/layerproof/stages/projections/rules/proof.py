@@ -128,5 +128,5 @@ def damaged_codes(proved: Mapping[str, Proved]) -> Iterator[TensorFault]:
 
 
 def where(damage: WrongBlocks) -> str:
-    """Reads on from a finding's detail."""
-    return f": see {damage.place}" + " first" * (damage.blocks > 1)
+    """A sentence to follow a finding's detail."""
+    return f". See {damage.place}" + " first" * (damage.blocks > 1)
