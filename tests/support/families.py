@@ -51,12 +51,12 @@ FAMILIES = {
 }
 
 
-def save_family(family, folder):
+def save_family(family, folder, **sizes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **SMALL | FAMILIES[family])
+    config = AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | sizes)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     for name, table in SMALL_TOKENIZER.items():
         (folder / f"{name}.json").write_text(json.dumps(table))

@@ -23,7 +23,8 @@ class Modules:
         self.model_type = str({**config, **nested}.get("model_type"))
         self._is_known = family_of({**config, **nested}).known_shapes
         # A language model that was taken out of a multimodal one is often still listed by its names there.
-        self.is_bare = self._is_known and not nested and not self.model_type.endswith("_text")
+        is_extracted = self.model_type.endswith("_text") and self.model_type != "gemma3_text"
+        self.is_bare = self._is_known and not (nested or is_extracted)  # its modules have their tensors' own names
         self._experts: dict[tuple[str, int | None], Module] = {}
 
     def holding(self, name: str, role: Role) -> Module:

@@ -11,7 +11,7 @@ from layerproof.engines.gpus import Gpu
 from layerproof.engines.reading import all_or_none, read_compressed_tensors
 from layerproof.formats.declaration import PLAIN, Declaration, Scheme
 from layerproof.formats.patterns import NameList
-from layerproof.formats.weight import Dialect
+from layerproof.formats.weight import Dialect, Format
 
 
 def _words(text: str) -> frozenset[str]:
@@ -97,9 +97,19 @@ def _read_modelopt(declaration: Declaration, module: Module) -> Scheme | None:
     if (is_excluded := excludes(declaration.list_under([_list_key(declaration)]), module)) is not False:
         return PLAIN if is_excluded else DIVIDED
     if declaration.dialect is None:
-        return None
+        return _of_block_fp8(declaration, module)
     scheme = _of_mixed(declaration, _as_mapped(module)) if declaration.layers else declaration.default
     return PLAIN if scheme and _never_quantises(module, scheme) else scheme
+
+
+def _of_block_fp8(declaration: Declaration, module: Module) -> Scheme | None:
+    """Such a config does not say what it covers. Only of a router is that known."""
+    if module.kind is not Kind.ROUTER or module.model_type not in QUANTISED_ROUTERS or not declaration.fp8_tile:
+        return None
+    listed = declaration.excluded
+    return (
+        PLAIN if listed.matches_parent(module.names) or listed.matches_substring(module.names) else Scheme(Format.FP8)
+    )
 
 
 def _of_mixed(declaration: Declaration, module: Module) -> Scheme:
@@ -121,6 +131,8 @@ def _read_compressed_tensors(declaration: Declaration, module: Module) -> Scheme
 
 
 def _config_refusals(declaration: Declaration, written: Mapping[str, Any], model_type: str) -> Iterator[str]:
+    if declaration.dialect is Dialect.COMPRESSED_TENSORS and written.get("ignore", []) is None:
+        yield f"a {declaration.file} whose ignore is null"
     if declaration.dialect is not Dialect.MODELOPT or model_type.startswith("inkling"):  # which reads it for itself
         return
     file = f"{'an' if declaration.file == QUANT_CONFIG else 'a'} {declaration.file}"

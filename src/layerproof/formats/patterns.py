@@ -36,13 +36,17 @@ class NameList:
         return not self.entries.isdisjoint(names)
 
     def names_a_child(self, names: Sequence[str]) -> bool:
-        """Any entry that begins with a name and a dot."""
-        return not self._parents.isdisjoint(names)
+        """Any entry that begins with a name and a dot, or that has the first name after some prefix."""
+        return not self._parents.isdisjoint(names) or f".{names[0]}" in self._joined
 
     @cached_property
     def leaves(self) -> frozenset[str]:
         """The last dotted part of each entry."""
         return frozenset(entry.rpartition(".")[2] for entry in self.entries)
+
+    @cached_property
+    def _joined(self) -> str:
+        return "\n".join(self.entries)
 
     @cached_property
     def _parents(self) -> frozenset[str]:

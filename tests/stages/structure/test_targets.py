@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from layerproof.checkpoint.opening import open_folder
+from layerproof.selftest.faults import dialects
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from layerproof.stages.structure import check_structure
@@ -143,6 +144,15 @@ def test_only_some_families_quantise_a_router_that_is_not_excluded(copy, model):
     assert ("engine-refuses" in errors(fixture, VLLM)) == model.startswith("deepseek")
 
 
+def test_such_a_router_must_be_listed_under_block_fp8_too(copy):
+    dialects.in_block_fp8(fixture := copy("qwen3-moe-ct"))
+    listed, router = fixture.declarations[0]["modules_to_not_convert"], fixture.site("mlp.gate")
+    listed[:] = {*listed, *fixture.sites("mlp.gate")}
+    assert findings_of(fixture, VLLM) == []
+    listed.remove(router)
+    assert_refused_by("vLLM", VLLM, fixture, "plain-layer-declared-quantised", router)
+
+
 def test_a_tied_head_must_be_excluded_from_modelopt(copy):
     fixture = copy("llama-modelopt")
     readmit(fixture, "lm_head")
@@ -164,6 +174,7 @@ def test_the_class_linear_does_not_reach_the_head(copy):
     [
         (LAYER + ".mlp.experts.2.up_proj.input_quantizer._amax", True),
         (LAYER + ".self_attn.o_proj.weight_zero_point", True),
+        (LAYER + ".mlp.gate.input_global_scale", True),
         ("v_head.summary.weight", True),
         (LAYER + ".self_attn.o_proj.g_idx", False),
         ("model.rotary_emb.inv_freq", False),

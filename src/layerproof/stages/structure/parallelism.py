@@ -10,7 +10,7 @@ from layerproof.engines.engine import Engine, LayerTraits
 from layerproof.engines.gpus import GPUS, Gpu
 from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.formats.weight import Format
-from layerproof.stages.structure.context import Findings, StructureContext
+from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
 
 SIZES = range(1, 17)  # those that are listed; a target may ask for any
 SPLIT_ALONG_INPUTS = frozenset({"o_proj", "o_b_proj", "out_proj", "down_proj", "dense", "fc2", "dense_4h_to_h"})
@@ -41,6 +41,7 @@ class Ranks(NamedTuple):
     ep: bool
 
 
+@condensed_first
 def tensor_parallelism(context: StructureContext) -> Findings:
     matrices = _matrices(context) if context.targets else {}
     told = set()

@@ -13,8 +13,8 @@ from layerproof.stages.structure.declarations import linear_layers
 
 # What quantisers keep while they calibrate, and should take out when they export.
 QUANTISER_STATE = re.compile(r"(?<!_fake)_(quantizer|observer)\.|[._]amax$")
-# All that a decoder of Llama's build has outside its layers.
-OUTER_PARTS = ("embed_tokens", "norm", "lm_head")
+# All that the well-known families have outside their layers.
+OUTER_PARTS = re.compile(r"(embed_tokens|\w*norm|lm_head|hc_head)\b")
 READ_DIALECTS = (Dialect.MODELOPT, Dialect.COMPRESSED_TENSORS)
 
 STRAY_TENSOR = Rule(
@@ -49,7 +49,7 @@ def _strays(context: StructureContext) -> Iterator[tuple[str, str]]:
     # With no target, the comparison with the source has said as much of these.
     told = {*(weight.name for weight in context.matching.unmatched), *context.matching.misshapen}
     outer = (name for name, role in context.roles.items() if role.layer is None and _is_bare_decoder(context))
-    foreign = {name for name in outer if context.roles[name].part.partition(".")[0] not in OUTER_PARTS}
+    foreign = {name for name in outer if not OUTER_PARTS.match(context.roles[name].part)}
     for weight in context.weights:
         role = context.roles[weight.name]
         if weight.data is None or not (context.in_decoder(role) or role.layer is None) or context.is_mtp(role):
@@ -57,10 +57,11 @@ def _strays(context: StructureContext) -> Iterator[tuple[str, str]]:
         name, parent = weight.data.name, weight.name.rpartition(".")[0]
         if QUANTISER_STATE.search(name):
             yield name, "is a quantiser's own state"
+        elif is_read and weight.input_scale and weight.defect is None:
+            if what := _unused_input_scale(context, weight):
+                yield weight.input_scale.name, what
         elif not is_read or not family.known_shapes:
             continue
-        elif weight.name in linears:
-            yield from _of_a_linear_layer(context, weight)
         elif parent in linears and context.schemes.module_of(parent).kind is not Kind.ROUTER:
             if not linears[parent].is_stack and not weight.name.endswith(rotations):
                 yield name, "is no part of a linear layer in this format"
@@ -68,23 +69,26 @@ def _strays(context: StructureContext) -> Iterator[tuple[str, str]]:
             yield name, "is no part of this model"
 
 
-def _of_a_linear_layer(context: StructureContext, weight: Weight) -> Iterator[tuple[str, str]]:
-    """Routed experts always have a place for their input scales, and so has ModelOpt's weights-only NVFP4."""
+def _unused_input_scale(context: StructureContext, weight: Weight) -> str:
+    """Quantised experts always have a place for one, and so has ModelOpt's weights-only NVFP4."""
     scheme = context.schemes.quantised_as(weight.name)
-    if scheme is None or scheme.format is not weight.format or weight.input_scale is None or scheme.static_inputs:
-        return
+    if scheme is None or scheme.format is not weight.format or scheme.static_inputs:
+        return ""  # it is used, or the layer is declared wrongly
     if weight.format is Format.PLAIN:
-        yield weight.input_scale.name, "is the input scale of an unquantised layer"
-    elif not context.roles[weight.name].is_routed and weight.dialect is not Dialect.MODELOPT:
-        yield weight.input_scale.name, "is an input scale that the config does not declare"
+        return "" if weight.scales or weight.global_scale else "is the input scale of an unquantised layer"
+    has_a_place = context.roles[weight.name].is_routed or weight.dialect is Dialect.MODELOPT
+    return "" if has_a_place else "is an input scale that the config does not declare"
 
 
 def _is_bare_decoder(context: StructureContext) -> bool:
-    """Of Llama's build, with no tower, no other head and no class of the checkpoint's own."""
+    """Of a well-known family, with no tower, no other head and no class of the checkpoint's own."""
     match context.checkpoint.config:
         case {"architectures": [str(name)]} as config if "auto_map" not in config:
-            is_llama_like = bool(context.architecture.family.layer_parts) and "model.embed_tokens" in context.roles
-            return is_llama_like and name.endswith("ForCausalLM") and context.schemes.modules.is_bare
+            return (
+                "model.embed_tokens" in context.roles
+                and name.endswith("ForCausalLM")
+                and context.schemes.modules.is_bare
+            )
     return False
 
 
