@@ -2,6 +2,8 @@
 keep_going: true
 projections:
   kernel_experts: all
+serving:
+  tokens: 8192
 generation:
   max_new_tokens: 64
 quality:

@@ -1,4 +1,4 @@
-"""Events and webhooks fill a deployment run's parameters, so nothing that loads code may come from them."""
+"""Events and webhooks fill a deployment run's parameters, so no code to load or server to call may come from them."""
 
 from operator import attrgetter
 
@@ -14,6 +14,8 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "kernels.mla": ("auto", *mla.BUILT_IN),
     "kernels.trusted_repos": ([],),
     "engine.python": (None,),
+    "serving.command": (None,),
+    "serving.endpoint": (None,),  # it would be sent the worker's key
     "flow.ray_address": (None,),  # what a cluster sends back is unpickled
 }
 
@@ -24,13 +26,17 @@ def loading_code(settings: Settings) -> dict[str, object]:
     return {name: value for name, value in values.items() if value not in HARMLESS[name]}
 
 
+def danger_of(name: str) -> str:
+    return f"{name} names a server to call" if name == "serving.endpoint" else f"{name} loads code"
+
+
 def on_this_worker(asked: Settings) -> Settings:
     """The worker's own config, under whatever the run's parameters change from the defaults."""
     own = loading_code(worker_settings())
     for name, value in loading_code(asked).items():
         if value != own.get(name):
             raise UsageError(
-                f"{name} loads code, so a deployment run's parameters may not set it to {value!r}. "
+                f"{danger_of(name)}, so a deployment run's parameters may not set it to {value!r}. "
                 f"Set it in the worker's own config, the file that {WORKER_CONFIG} names."
             )
     return worker_settings(asked.model_dump(mode="json", exclude_defaults=True))

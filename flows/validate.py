@@ -1,7 +1,7 @@
 """The validation of one checkpoint.
 
-fetch -> structure -+-> shard -> projections (one task per layer) -+-> generation -> quality
-                    +-> attention, mla, flex, linear --------------+
+fetch -> structure -+-> shard -> projections (one task per layer) -+-> generation -+-> quality
+                    +-> attention, mla, flex, linear --------------+               +-> serving
                     +-> engine ------------------------------------+
 """
 
@@ -20,6 +20,7 @@ from layerproof.tasks.stages import (
     mla,
     projections,
     quality,
+    serving,
     shard,
     structure,
 )
@@ -43,4 +44,5 @@ def validate_checkpoint(model: str, settings: Settings = Settings()) -> RunResul
     loaded = engine(run, structured)
     generated = generation(run, projected, *kernels, loaded)
     measured = quality(run, generated)
-    return verdict(run, measured)
+    served = serving(run, generated)
+    return verdict(run, measured, served)

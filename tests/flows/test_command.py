@@ -98,7 +98,7 @@ def test_the_whole_flow_passes_on_a_gpu_with_the_real_kernels(prefect_server, tm
     assert validate(CHECKPOINTS / "llama-modelopt", *flags) == 0
 
     report = report_in(tmp_path)
-    assert {stage["status"] for stage in report["stages"] if stage["name"] != "engine"} == {"passed"}
+    assert {stage["status"] for stage in report["stages"] if stage["name"] not in ("engine", "serving")} == {"passed"}
     kernels = report["environment"]["kernels"]
     assert kernels["projections"]["name"] == kernels["linear"]["name"] == "triton"
     assert "flash-mla" in kernels["mla"]["name"].replace("_", "-")  # the module, or the hub's repo

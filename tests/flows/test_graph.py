@@ -53,8 +53,8 @@ def test_the_server_records_the_graph_of_the_design(validate, stubbed_stages):
     assert inputs["projections"] == {"shard"}
     assert all(inputs[layer] == {"projections"} for layer in LAYERS)  # as their parent
     assert inputs["generation"] == {"projections", "engine", *KERNELS}
-    assert inputs["quality"] == {"generation"}
-    assert inputs["verdict"] == {"quality"}
+    assert inputs["quality"] == inputs["serving"] == {"generation"}
+    assert inputs["verdict"] == {"quality", "serving"}
 
 
 def test_sharding_overlaps_the_kernel_stages(validate, monkeypatch):

@@ -36,6 +36,7 @@ class Pipeline:
 
     def run(self, **overrides):
         given = {"device": "cpu", "source": SOURCE, "engine": {"python": sys.executable}}
+        given["serving"] = {"endpoint": "http://127.0.0.1:1"}
         settings = load_settings(None, given | overrides)
         run = Run(list(Stage), settings, MODEL)
         self.report = run.report(run.in_order(Context(settings)))
@@ -80,7 +81,7 @@ def test_an_error_finding_skips_only_the_stages_that_run_the_model(pipeline, sta
     pipeline.planted[stage] = Outcome(findings=[ERROR])
 
     assert pipeline.run() == "fail"
-    assert set(Stage) - set(pipeline.called) == {"generation", "quality"}
+    assert set(Stage) - set(pipeline.called) == {"generation", "quality", "serving"}
     assert pipeline.reasons["generation"] == f"errors in {stage} (--keep-going runs it anyway)"
 
 
@@ -94,7 +95,7 @@ def test_keep_going_or_a_milder_rule_skips_nothing(pipeline, overrides, verdict)
 
 
 @pytest.mark.parametrize(
-    ("stage", "skipped"), [("fetch", list(Stage)[1:]), ("shard", ["projections", "generation", "quality"])]
+    ("stage", "skipped"), [("fetch", list(Stage)[1:]), ("shard", ["projections", "generation", "quality", "serving"])]
 )
 def test_files_that_were_not_written_skip_the_stages_that_read_them(pipeline, stage, skipped):
     pipeline.planted[stage] = OSError("planted")

@@ -17,6 +17,7 @@ Model = Annotated[
 SETTING_OF = {
     "target": "targets",
     "engine_python": "engine.python",
+    "endpoint": "serving.endpoint",
     "linear_kernel": "kernels.linear",
     "mla_kernel": "kernels.mla",
     "prompt": "generation.prompts",
@@ -24,6 +25,8 @@ SETTING_OF = {
     "compression": "generation.compression",
     "delete_original": "storage.delete_original",
 }
+# Flags that ask for a stage.
+STAGE_OF = {"engine_python": Stage.ENGINE, "endpoint": Stage.SERVING}
 
 
 @Parameter(name="*")
@@ -65,9 +68,9 @@ class TargetFlags(Flags):
 
     def settings(self) -> Settings:
         settings = super().settings()
-        if self.engine_python is None or Stage.ENGINE in settings.stages:
-            return settings
-        return settings.model_copy(update={"stages": [*settings.stages, Stage.ENGINE]})  # the flag asks for the stage
+        asked = [stage for flag, stage in STAGE_OF.items() if getattr(self, flag, None) is not None]
+        added = [stage for stage in asked if stage not in settings.stages]
+        return settings.model_copy(update={"stages": [*settings.stages, *added]}) if added else settings
 
 
 @dataclass(kw_only=True)
@@ -97,10 +100,11 @@ class RunFlags(TargetFlags, KernelFlags):
     prompt: Annotated[list[str] | None, Parameter(help="A prompt to generate from. Repeatable.")] = None
     max_new_tokens: Annotated[int | None, Parameter(help="How many tokens to generate.")] = None
     compression: Annotated[str | None, Parameter(help="4bit or 8bit: AirLLM's own lossy compression.")] = None
-    keep_going: Annotated[bool | None, Parameter(help="Run generation and quality even after errors.")] = None
+    keep_going: Annotated[bool | None, Parameter(help="Run the model even after errors.")] = None
 
 
 @dataclass(kw_only=True)
 class ValidateFlags(CheckFlags, RunFlags):
     delete_original: Annotated[bool | None, Parameter(help="Free the download as its shards are verified.")] = None
     trust_remote_code: Annotated[bool | None, Parameter(help="Let the checkpoint's own code run.")] = None
+    endpoint: Annotated[str | None, Parameter(help="The URL of a vLLM or SGLang server to hold against it.")] = None

@@ -67,12 +67,12 @@ def _remove_another_runs_report(out: Path, own_headline: str | None) -> None:
 
 def _refuse_code(settings: Settings) -> None:
     """The run would refuse these too, but perhaps hours from now."""
-    if not settings.model_fields_set & {"trust_remote_code", "kernels", "flow", "engine"}:
+    if not settings.model_fields_set & {"trust_remote_code", "kernels", "flow", "engine", "serving"}:
         return  # the list of built-in kernels would cost an import of torch
-    from layerproof.flows.trust import loading_code
+    from layerproof.flows.trust import danger_of, loading_code
 
     if names := list(loading_code(settings)):
         raise UsageError(
-            f"{names[0]} loads code, so it cannot be sent to a worker. "
+            f"{danger_of(names[0])}, so it cannot be sent to a worker. "
             f"Set it in the worker's own config, the file that {WORKER_CONFIG} names there."
         )

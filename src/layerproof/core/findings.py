@@ -10,7 +10,7 @@ from layerproof.core.records import Number, Record, Text
 from layerproof.core.stages import Stage
 
 Severity = Literal["error", "warning", "info"]
-Blame = Literal["checkpoint", "kernel", "streaming", "environment"]
+Blame = Literal["checkpoint", "kernel", "streaming", "environment", "engine"]
 
 # A finding names this many tensors, worst first, and counts the rest.
 NAMED_TENSORS = 10

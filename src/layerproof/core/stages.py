@@ -29,6 +29,7 @@ class Stage(StrEnum):
     LINEAR = "linear", Work.KERNELS, "structure"
     GENERATION = "generation", Work.MODEL, "shard"
     QUALITY = "quality", Work.MODEL, "shard"
+    SERVING = "serving", Work.MODEL, "shard"
 
     work: Work
     _needs: str | None

@@ -69,6 +69,32 @@ class WorkerPool:
                 self._urgent = False
                 self._changed.notify_all()
 
+    @contextmanager
+    def vacated(self, choice: str) -> Iterator[None]:
+        wanted, asked, taken = devices(choice), time.monotonic(), list[Device]()
+        try:
+            with self._changed:
+                while True:
+                    taken += filter(None, (self._acquire((device,), can_wait=False) for device in wanted))
+                    if len(taken) == len(wanted):
+                        break
+                    self._give_back(taken)  # all or none, or two runs could each wait for the other's
+                    self._changed.wait(POLL_SECONDS)
+                for device in self._workers.keys() & {device for device in taken if device.is_cuda}:
+                    self._workers.pop(device).close()
+            waiting.add(time.monotonic() - asked)
+            yield
+        finally:
+            with self._changed:
+                self._give_back(taken)
+                self._changed.notify_all()
+
+    def _give_back(self, taken: list[Device]) -> None:
+        while taken:
+            self._busy.discard(device := taken.pop())
+            if device.is_cuda:
+                self._release(device)
+
     def release(self) -> None:
         """Stops the workers, busy or not, and gives their GPUs back."""
         with self._changed:
@@ -121,6 +147,11 @@ def lease(choice: str, *, can_wait: bool = False) -> AbstractContextManager[Work
 def first_in_line(choice: str) -> AbstractContextManager[None]:
     """Waits for a free device. If it is the only one, no lease that `can_wait` gets it until the block ends."""
     return _pool.get().first_in_line(choice)
+
+
+def vacated(choice: str) -> AbstractContextManager[None]:
+    """Waits for all of these devices, and keeps every run's work and memory off them, for another program's sake."""
+    return _pool.get().vacated(choice)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Mistakes in a run's settings that would otherwise show only after hours of work."""
 
+import shutil
 import socket
 from collections.abc import Collection
 from importlib.util import find_spec
@@ -26,6 +27,8 @@ def preflight(settings: Settings) -> None:
         from layerproof.stages.quality.text import read_text
 
         read_text(settings.quality)
+    if Stage.SERVING in settings.stages:
+        _require_a_way_to_serve(settings)
     require_kernels(settings, settings.stages)
     require_writable(settings.out)
 
@@ -43,6 +46,24 @@ def require_kernels(settings: Settings, stages: Collection[Stage]) -> None:
         from layerproof.backends import mla
 
         require_ref("MLA", settings.kernels.mla, mla.BUILT_IN)
+
+
+def _require_a_way_to_serve(settings: Settings) -> None:
+    endpoint, command = settings.serving.endpoint, settings.serving.command
+    if endpoint is None and command is None:
+        if set(settings.stages) == {Stage.SERVING}:
+            raise UsageError("The only stage asked for is serving, which needs a server. Give --endpoint.")
+        return
+    from layerproof.stages.quality.text import read_text
+    from layerproof.stages.serving.connection import endpoint_key
+
+    read_text(settings.quality)
+    endpoint_key()
+    if endpoint is None and command is not None:
+        if not shutil.which(command[0]):
+            raise UsageError(f"serving.command starts with {command[0]}, which is not a program.")
+        if settings.storage.delete_original:
+            raise UsageError("serving.command serves the files that --delete-original frees. Leave one of them out.")
 
 
 def _require_ray(address: str, device: str) -> None:

@@ -64,7 +64,7 @@ _CAPTIONS = {
 
 def sections(report: Report) -> list[ReportSection]:
     """In reading order, without those that this run has nothing for."""
-    built = (build(report) for build in (summary, heat_maps, worst_projections, kernels, generation, quality))
+    built = (build(report) for build in (summary, heat_maps, worst_projections, kernels, generation, quality, serving))
     return [section for section in built if section is not None]
 
 
@@ -272,6 +272,15 @@ def quality(report: Report) -> ReportSection | None:
     if measured := _stage_metrics(report, Stage.QUALITY):
         blocks += [Heading("Measurements"), *measured]
     return ReportSection("quality", "Quality", summarise_stage(report, Stage.QUALITY), blocks)
+
+
+def serving(report: Report) -> ReportSection | None:
+    """How far the server's answers were from ours, and which hypotheses were replayed."""
+    if report.metric(Stage.SERVING, "mean_kl") is None:
+        return None
+    key = "KL divergences are from our fp32 pass, in nats. The floor is our own, when we round what the server rounds."
+    blocks = [Line(key), *_stage_metrics(report, Stage.SERVING)]
+    return ReportSection("serving", "Serving", summarise_stage(report, Stage.SERVING), blocks)
 
 
 def _number(value: float | None, style: str = "") -> Figure:

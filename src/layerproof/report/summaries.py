@@ -31,6 +31,11 @@ HIGHLIGHTS: dict[Stage, dict[str, Callable[[float], str]]] = {
         "reused": lambda _: "reused",
     },
     Stage.QUALITY: {"mean_kl": "mean KL {:.3g}".format, "top1_agreement": "top-1 agreement {:.1%}".format},
+    Stage.SERVING: {
+        "mean_kl": "mean KL {:.2g}".format,
+        "floor_kl": "floor {:.2g}".format,
+        "limit_kl": "limit {:.2g}".format,
+    },
 }
 
 

@@ -1,8 +1,10 @@
 """The sections of the settings: storage, one for each group of stages, and the flows' own."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -135,6 +137,64 @@ class QualitySettings(Section):
     """The most that they may add, as a share of the checkpoint's size. The best is advised even if it adds more."""
     timeout_seconds: PositiveFloat = TIMEOUT_SECONDS
     """How long the stage may go without progress, such as finishing a layer, before its worker is killed."""
+
+
+class ServingSettings(Section):
+    endpoint: str | None = None
+    """The URL of a running vLLM or SGLang server, whose key goes in LAYERPROOF_ENDPOINT_KEY. Without this or
+    `command`, the `serving` stage is skipped."""
+    command: list[str] | None = None
+    """With no `endpoint`, a command that serves the folder `{model}` on 127.0.0.1 at `{port}`. No shell reads it."""
+    model: str | None = None
+    """The server's name for the model, if it offers several."""
+    kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], AnyCase] = "auto"
+    """The KV cache that the server is meant to have. `auto` is 16 bits, or what the checkpoint declares."""
+    tokens: Annotated[int, Field(ge=256, le=131_072)] | None = None
+    """How many tokens are compared: in one context, or in several if the server's or the model's is shorter. By
+    default 4096 if our own pass is on a GPU, and 1024 on a CPU."""
+    top_logprobs: PositiveInt = 20
+    """How many of the server's likeliest tokens are compared at each position."""
+    seed: int = 0
+    """Chooses the text, and the tokens that the server samples."""
+    start_seconds: PositiveFloat = 3600
+    """How long `command`'s server may take to load the model."""
+    timeout_seconds: PositiveFloat = 1800
+    """How long the server may take over one request, and our own pass over one layer."""
+
+    # Settings are recorded with the run, so none may hold a secret, and no message here repeats its value.
+
+    @field_validator("endpoint")
+    @classmethod
+    def _is_a_plain_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        if re.search("[@?#]", url):
+            raise ValueError("give the URL with no password or query, and the key in LAYERPROOF_ENDPOINT_KEY")
+        try:
+            parts = urlsplit(url := url.strip())
+            is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_url = False
+        if not is_url or not url.isprintable() or " " in url:
+            raise ValueError("give a URL such as http://localhost:8000")
+        return url.rstrip("/").removesuffix("/v1")
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _as_words(cls, command: object) -> object:
+        if isinstance(command, list):
+            return [str(word) if isinstance(word, int | float) else word for word in command]
+        return shlex.split(command) if isinstance(command, str) else command
+
+    @field_validator("command")
+    @classmethod
+    def _starts_a_server(cls, command: list[str] | None) -> list[str] | None:
+        line = " ".join(command or ())
+        if re.search(r"api[-_]key[= ]+[^$\s\"]", line, re.IGNORECASE):
+            raise ValueError("reports record the command, so it may hold no key. Its server needs none on 127.0.0.1")
+        if command is not None and not ("{model}" in line and "{port}" in line):
+            raise ValueError("it needs {model} and {port}, as in: vllm serve {model} --host 127.0.0.1 --port {port}")
+        return command
 
 
 class FlowSettings(Section):

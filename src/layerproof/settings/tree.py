@@ -17,6 +17,7 @@ from layerproof.settings.sections import (
     KernelSettings,
     ProjectionSettings,
     QualitySettings,
+    ServingSettings,
     StorageSettings,
 )
 from layerproof.settings.targets import Target
@@ -34,9 +35,9 @@ class Settings(Section):
     targets: Annotated[list[Target], CommaSeparated] = []
     """Where it will be served, as ENGINE:GPU[:tpN][:ep]. With none, what silently breaks any target is an error."""
     max_vram_gb: Annotated[Gigabytes, Field(gt=0)] | None = None
-    """The most GPU memory that streamed generation, quality and the attention ladder may use."""
+    """The most GPU memory that the streamed model and the attention ladder may use."""
     keep_going: bool = False
-    """Run generation and quality even after errors upstream."""
+    """Run generation, quality and serving even after errors upstream."""
     trust_remote_code: bool = False
     """Let code that comes with the checkpoint run."""
     out: LocalPath | None = None
@@ -50,6 +51,7 @@ class Settings(Section):
     kernels: KernelSettings = KernelSettings()
     generation: GenerationSettings = GenerationSettings()
     quality: QualitySettings = QualitySettings()
+    serving: ServingSettings = ServingSettings()
     flow: FlowSettings = FlowSettings()
 
     @field_validator("device")

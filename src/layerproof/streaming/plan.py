@@ -22,6 +22,7 @@ from layerproof.streaming.binding import Binding, Conversion, Part, Stacking
 from layerproof.streaming.skeleton import (
     CannotStreamError,
     HFModel,
+    Rope,
     build_skeleton,
     decoder_layers,
     first_line,
@@ -71,11 +72,13 @@ class LoadPlan:
         return next((module_of(binding.tensors[0].name) for binding in self.bindings_under(path)), path)
 
 
-def make_plan(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype | None = None) -> LoadPlan:
+def make_plan(
+    checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype | None = None, rope: Rope | None = None
+) -> LoadPlan:
     """Reads no weights. Raises CannotStreamError if there is no model to put them in."""
     if _rotates_at_run_time(checkpoint):
         raise CannotStreamError("its transform_config rotates activations at run time, which layerproof does not do")
-    model = build_skeleton(checkpoint, trust_remote_code, dtype)
+    model = build_skeleton(checkpoint, trust_remote_code, dtype, rope)
     plan, names = LoadPlan(model, decoder_layers(model), is_text_only=checkpoint.params is not None), _NameMapper(model)
     parts: dict[str, list[Part]] = {}
     for weight in checkpoint.weights.values():

@@ -19,6 +19,7 @@ from layerproof.models.mistral import untranslated
 # transformers' models and configs get most of their attributes at run time, which a type checker cannot follow.
 HFModel = Any
 HFConfig = Any
+Rope = dict[str, Any]  # keys of `rope_parameters`, to take the place of the config's own
 
 _GENERATES_TEXT = re.compile(r"CausalLM|LMHeadModel|ConditionalGeneration")
 # Training often leaves these set otherwise. They change no logit, and the router's loss breaks `generate`.
@@ -68,9 +69,13 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> HFConfig:
     return config
 
 
-def build_skeleton(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype | None = None) -> HFModel:
+def build_skeleton(
+    checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype | None = None, rope: Rope | None = None
+) -> HFModel:
     """Every tensor is on the meta device, in the dtype that `from_pretrained` would give it."""
     config = load_config(checkpoint, trust_remote_code)
+    if rope and (table := getattr(config.get_text_config(), "rope_parameters", None)):
+        table.get("full_attention", table).update(rope)  # where each kind of layer has its own, only these are scaled
     dtype = dtype or _native_dtype(config)
     factory = _factory(config, trust_remote_code)
     try:

@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from vllm import _cpu_ops
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+from vllm.v1.attention.backends import cpu_attn
 
 
 def _fp8(name):
@@ -66,4 +67,7 @@ def register():
     _cpu_ops.cpu_attn_reshape_and_cache = cpu_attn_reshape_and_cache
     _cpu_ops.cpu_attention_with_kv_cache = cpu_attention_with_kv_cache
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    # vLLM's own kernels take an FP8 cache only with AVX-512. These take it on any CPU.
+    cpu_attn._get_attn_isa = lambda *_, **__: "vec"
+    cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda cls, dtype: True)
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native

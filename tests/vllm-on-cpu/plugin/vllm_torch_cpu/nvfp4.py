@@ -20,24 +20,25 @@ def _is_b200():
     return os.environ.get("TORCH_CPU_CARD") == "b200"
 
 
+def _product(layer, x, bias):
+    """Sums in fp32 and rounds once, as a GPU does. Most CPUs multiply bf16 matrices many times slower."""
+    if not hasattr(layer, "decoded"):
+        stored = layer.weight.data.view(torch.uint8), layer.weight_scale.data, layer.weight_global_scale
+        layer.decoded = emulation.dequantize_to_dtype(*stored, x.dtype, swizzle=False).float()
+    return torch.nn.functional.linear(x.float(), layer.decoded, None if bias is None else bias.float()).to(x.dtype)
+
+
 def register_linear():
-    """Marlin's product is replaced. A B200 takes vLLM's emulation kernel as it is."""
+    """The weights are decoded once, and not at every step."""
 
-    def weights_only(self, layer, x, bias=None):
-        if not hasattr(layer, "decoded"):
-            layer.decoded = emulation.dequantize_to_dtype(
-                layer.weight.data.view(torch.uint8),
-                layer.weight_scale.data,
-                layer.weight_global_scale,
-                x.dtype,
-                swizzle=False,
-            )
-        return torch.nn.functional.linear(x, layer.decoded, bias)
+    def with_rounded_inputs(self, layer, x, bias=None):
+        return _product(layer, emulation.ref_nvfp4_quant_dequant(x, layer.input_global_scale_inv, 16), bias)
 
+    linear.EmulationNvFp4LinearKernel.apply_weights = with_rounded_inputs
     marlin = linear.MarlinNvFp4LinearKernel
     marlin.is_supported = classmethod(lambda cls, compute_capability=None: (True, None))
     marlin.process_weights_after_loading = lambda self, layer: None
-    marlin.apply_weights = weights_only
+    marlin.apply_weights = lambda self, layer, x, bias=None: _product(layer, x, bias)
     # Asked when a layer is built, so that one process can play both cards.
     linear.EmulationNvFp4LinearKernel.is_supported = classmethod(
         lambda cls, compute_capability=None: (_is_b200(), "not a b200")

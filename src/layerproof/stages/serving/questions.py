@@ -1,0 +1,87 @@
+"""Puts every question to the server in one go, so that it can be stopped before our own passes need the GPU."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+from layerproof.checkpoint.description import Checkpoint
+from layerproof.checkpoint.loader import LoaderError
+from layerproof.core import progress
+from layerproof.core.errors import CannotRunError, TransientError
+from layerproof.core.findings import Finding, NotChecked, Rule
+from layerproof.settings.sections import ServingSettings
+from layerproof.stages.serving.client import Client, ModelCard, NotFiniteError, ScoredText, served_model
+from layerproof.stages.serving.connection import Connection
+from layerproof.stages.serving.prompts import Corpus
+from layerproof.stages.serving.sglang import SglangClient
+from layerproof.stages.serving.stopping import stopping
+from layerproof.stages.serving.text import templating, tokenizing
+from layerproof.stages.serving.vllm import VllmClient
+from layerproof.stages.structure.text_files import TextFiles
+
+# By the `owned_by` of /v1/models. A gateway may give its own name, and is asked as vLLM is.
+CLIENTS: dict[str | None, type[Client]] = {"vllm": VllmClient, "sglang": SglangClient}
+
+SERVER_ANSWERS_NAN = Rule(
+    "server-answers-nan",
+    blame="engine",
+    summary="The server's log-probabilities are NaN.",
+    why="It then writes one token over and over, or fails the request.",
+    hint="If generation passed, the files are right: try the server with --dtype bfloat16, a 16-bit KV cache and "
+    "another kernel backend.",
+)
+
+
+@dataclass
+class Answers:
+    server: str  # the engine and its version
+    card: ModelCard
+    kv_cache_dtype: str | None
+    scores: ScoredText | None = None
+    results: list[Finding | NotChecked] = field(default_factory=list)
+    unfinished: str | None = None
+
+
+def ask(url: str, checkpoint: Checkpoint, corpus: Corpus, settings: ServingSettings) -> Answers:
+    """What was found before a question failed is kept."""
+    with Connection(url, settings.timeout_seconds) as connection, progress.track("serving: asking", 4) as advance:
+        card = served_model(connection, settings.model)
+        client = CLIENTS.get(card.owned_by, VllmClient)(connection, card)
+        answers = Answers(f"{client.title} {client.version() or ''}".strip(), card, client.kv_cache_dtype())
+        prompts, new_tokens = corpus.prompts(settings.seed, card.max_model_len)
+        text = TextFiles(checkpoint)
+
+        def put(question: Callable[[], Iterable[Finding | NotChecked]]) -> None:
+            try:
+                answers.results += question()
+            except LoaderError as error:  # the scores need no tokenizer
+                answers.unfinished = f"the checkpoint's tokenizer or template could not be run: {error}"
+            advance(1)
+
+        try:
+            if why := _without_tokenizer(text):
+                answers.results.append(NotChecked(what="the server's tokenizer, template and stop tokens", why=why))
+            else:
+                put(partial(tokenizing, client, text))
+            ids_agree = not (why or any(isinstance(each, Finding) for each in answers.results))
+            if not answers.results:
+                put(partial(templating, client, text))
+            answers.scores = client.score(prompts, new_tokens, settings.top_logprobs, settings.seed)
+            advance(1)
+            if ids_agree:
+                put(partial(stopping, client, text, len(prompts[0])))
+        except NotFiniteError:
+            answers.results.append(SERVER_ANSWERS_NAN.at("Asked to score a text, the server answers NaN."))
+        except CannotRunError as error:
+            if isinstance(error, TransientError) and not any(isinstance(each, Finding) for each in answers.results):
+                raise
+            answers.unfinished = str(error)
+    return answers
+
+
+def _without_tokenizer(text: TextFiles) -> str | None:
+    if text.class_choice.has_own_code:
+        return "the tokenizer is the checkpoint's own code"
+    if text.tokenizer is None:
+        return text.loaded if isinstance(text.loaded, str) else "the checkpoint's tokenizer cannot be loaded"
+    return None

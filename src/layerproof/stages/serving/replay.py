@@ -1,0 +1,82 @@
+"""Finds how the server runs the model, by replaying hypotheses in our own pass until one answers as it does."""
+
+from dataclasses import dataclass, field
+
+from layerproof.core.errors import CannotRunError
+from layerproof.core.findings import Rule
+from layerproof.stages.serving.causes import Hypothesis
+from layerproof.stages.serving.comparison import Agreement, compare, distance, share_of_change
+from layerproof.stages.serving.metrics import Replayed
+from layerproof.stages.serving.passes import Passes, Setup
+
+# Of what lies above the floor, the share that a hypothesis must explain to be kept, so that two faults can be found.
+WORTH_KEEPING = 0.25
+# A change of which the server shows less than this share is unrelated, and costs no more passes.
+ON_THE_TRACK = 0.15
+
+
+@dataclass
+class Explanation:
+    setup: Setup
+    comparison: Agreement  # under that setup
+    healthy: Agreement  # under those of its parts that were found before any fault
+    faults: dict[Rule, str] = field(default_factory=dict)  # in words that read on from "with"
+    replayed: list[Replayed] = field(default_factory=list)
+
+
+def explain(passes: Passes, setup: Setup, hypotheses: list[Hypothesis]) -> Explanation:
+    """Stops as soon as the server is within the limit, so a healthy one costs two passes, or four with activations."""
+    comparison, left = compare(passes, setup), list(hypotheses)
+    found = Explanation(setup, comparison, healthy=comparison)
+    while found.comparison.over_limit:
+        for hypothesis in left:
+            if kept := _replay(passes, found, hypothesis):
+                words, found.setup = kept
+                found.comparison = compare(passes, found.setup)
+                if hypothesis.rule:
+                    found.faults[hypothesis.rule] = words
+                elif not found.faults:
+                    found.healthy = found.comparison
+                left.remove(hypothesis)
+                break
+        else:
+            break
+    return found
+
+
+def _replay(passes: Passes, found: Explanation, hypothesis: Hypothesis) -> tuple[str, Setup] | None:
+    """The best of its variants, if that is worth keeping."""
+    band, before = found.comparison.telling, found.setup
+    best, least = None, band.kl - WORTH_KEEPING * (band.kl - band.floor)
+    for words, change in hypothesis.variants.items():
+        if (setup := change(before)) == before:
+            continue
+        is_rounding = setup.unrounded == before.unrounded
+        try:
+            ours = [passes.in_fp32(each if is_rounding else each.unrounded) for each in (before, setup)]
+        except CannotRunError:  # another checkpoint that we cannot run, say. The mismatch stands without it.
+            break
+        share = share_of_change(passes.server, *ours)
+        if is_rounding:
+            kept = share > ON_THE_TRACK and _rounds_so(passes, found, setup)
+        else:
+            kl = distance(passes, passes.server, ours[1], band)
+            kept, least = kl < least, min(kl, least)
+        found.replayed.append(Replayed(hypothesis=words, share_seen=round(share, 2), kept=kept))
+        best = (words, setup) if kept else best
+        if (best is None and not share > ON_THE_TRACK) or (kept and least <= band.limit):
+            break
+    return best
+
+
+def _rounds_so(passes: Passes, found: Explanation, setup: Setup) -> bool:
+    """More rounding raises the floor, under which any small fault could hide. So the server must show its very errors.
+
+    A healthy one shows only some of ours, since rounding flips. Our bf16 passes, with and without, tell how many.
+    """
+    band, (before, after) = found.comparison.telling, map(passes.in_fp32, (found.setup, setup))
+    floor = distance(passes, after, passes.in_fp32(setup.unrounded), band)
+    if floor - band.floor < WORTH_KEEPING * (band.kl - band.floor):
+        return False
+    without, with_it = (share_of_change(passes.in_bf16(each), before, after) for each in (found.setup, setup))
+    return share_of_change(passes.server, before, after) > (without + with_it) / 2
