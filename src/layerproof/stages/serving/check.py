@@ -70,8 +70,8 @@ def _as_the_server_tells(shards: Checkpoint, answers: Answers, settings: Setting
     )
     own, rope = own_rope(shards), {}
     # vLLM chooses LongRoPE's factors by its longest context, and transformers by the text's length.
-    is_long = "long_factor" in own and (answers.card.max_model_len or 0) > own["original_max_position_embeddings"]
-    if is_long and answers.card.owned_by == "vllm":
+    trained = own["original_max_position_embeddings"] if "long_factor" in own else None
+    if trained and answers.card.owned_by == "vllm" and (answers.card.max_model_len or 0) > trained:
         rope = {"short_factor": own["long_factor"]}
     return Setup(shards, settings.trust_remote_code, emulation, rope)
 

@@ -1,13 +1,16 @@
 """Finds how the server runs the model, by replaying hypotheses in our own pass until one answers as it does."""
 
+import logging
 from dataclasses import dataclass, field
 
-from layerproof.core.errors import CannotRunError
+from layerproof.core.errors import reason_for
 from layerproof.core.findings import Rule
 from layerproof.stages.serving.causes import Hypothesis
 from layerproof.stages.serving.comparison import Agreement, compare, distance, share_of_change
 from layerproof.stages.serving.metrics import Replayed
 from layerproof.stages.serving.passes import Passes, Setup
+
+log = logging.getLogger(__name__)
 
 # Of what lies above the floor, the share that a hypothesis must explain to be kept, so that two faults can be found.
 WORTH_KEEPING = 0.25
@@ -54,7 +57,10 @@ def _replay(passes: Passes, found: Explanation, hypothesis: Hypothesis) -> tuple
         is_rounding = setup.unrounded == before.unrounded
         try:
             ours = [passes.in_fp32(each if is_rounding else each.unrounded) for each in (before, setup)]
-        except CannotRunError:  # another checkpoint that we cannot run, say. The mismatch stands without it.
+        except Exception as error:  # another checkpoint that we cannot run, say
+            if hypothesis.rule is None:  # but without a healthy way of serving, we would raise a false alarm
+                raise
+            log.warning("The server could not be held against %s: %s", words, reason_for(error))
             break
         share = share_of_change(passes.server, *ours)
         if is_rounding:
