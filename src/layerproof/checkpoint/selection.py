@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from layerproof.checkpoint.description import CONSOLIDATED_INDEX, INDEX, PARAMS
 from layerproof.core.errors import UsageError
-from layerproof.io.files import TEMPLATE_FOLDER
+from layerproof.io.files import TEMPLATE_FOLDER, LocalFiles, Stamp
 
 WEIGHTS = ".safetensors"
 VOCABULARIES = (
@@ -51,6 +51,13 @@ def tokenizer_files(names: Collection[str]) -> list[str]:
 
 def template_files(names: Collection[str]) -> list[str]:
     return [*_among(companions(names), [TEMPLATES]), *filter(NAMED_TEMPLATES.fullmatch, names)]
+
+
+def own_stamps(files: LocalFiles) -> dict[str, Stamp]:
+    """Of the checkpoint's own files, so that a log or a report may be written beside them."""
+    names = files.stamps.keys()
+    weights = (name for name in names if name.endswith(WEIGHTS) or name == INDEX)
+    return {name: files.stamps[name] for name in (*weights, *companions(names), *template_files(names))}
 
 
 def _among(names: Iterable[str], patterns: Collection[str]) -> list[str]:

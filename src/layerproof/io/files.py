@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 MAX_JSON_BYTES = 256 * 2**20  # the largest tokenizers are about 30 MB
 MAX_JSON_DEPTH = 64  # real configs and tokenizers nest under 10 deep
@@ -26,17 +26,31 @@ class Files(Protocol):
         """`file` is a name or an address. Fewer bytes come back only at the file's end."""
 
 
+class Stamp(NamedTuple):
+    """Any write changes it: a writer can restore a file's size and modification time, but not its change time."""
+
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, file: Path) -> "Stamp":
+        status = file.stat()
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
 class LocalFiles:
     """A folder, read and never written. Links are followed, as the hub's cache is made of them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
-        self.sizes = {
-            path.relative_to(self.folder).as_posix(): path.stat().st_size
+        self.stamps = {
+            path.relative_to(self.folder).as_posix(): Stamp.of(path)
             for pattern in ("*", "[!.]*/*.safetensors", f"{TEMPLATE_FOLDER}/*.jinja")
             for path in sorted(self.folder.glob(pattern))
             if path.is_file() and not path.name.startswith(".")  # macOS leaves a ._ twin beside each file
         }
+        self.sizes = {name: stamp.size for name, stamp in self.stamps.items()}
 
     def address(self, name: str) -> str:
         return str(self.folder / name)

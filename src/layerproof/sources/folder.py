@@ -9,13 +9,13 @@ from layerproof.checkpoint.description import INDEX
 from layerproof.checkpoint.selection import (
     WEIGHTS,
     companions,
+    own_stamps,
     refuse_other_formats,
     require_weights,
-    template_files,
     weight_files,
 )
 from layerproof.core.errors import UsageError, suggest
-from layerproof.io.files import LocalFiles
+from layerproof.io.files import LocalFiles, Stamp
 from layerproof.sources.protocol import SPELLINGS, ChangedError, FindDownload, Listing, Location, Origin, json_digest
 
 # The names under which a file grows before it is renamed into place. While a copy replaces an older checkpoint,
@@ -47,23 +47,16 @@ def canonical_id(id: str) -> str | None:
 def pin(location: Location, find_download: FindDownload) -> Origin:
     folder = Path(location.id)
     require_checkpoint(folder, location.id)
-    return Origin(id=location.id, folder=folder, stamps=_stamps(folder))
+    return Origin(id=location.id, folder=folder, stamps=own_stamps(LocalFiles(folder)))
 
 
 def require_unchanged(origin: Origin) -> None:
     try:
-        now = _stamps(Path(origin.id))
+        now = own_stamps(LocalFiles(Path(origin.id)))
     except OSError as error:
         raise ChangedError(f"{origin.id} changed during the run: {error}. Run again once it is written.") from None
     if changed := sorted(name for name in now | origin.stamps if now.get(name) != origin.stamps.get(name)):
         raise ChangedError(f"{changed[0]} in {origin.id} changed during the run. Run again once it is written.")
-
-
-def _stamps(folder: Path) -> dict[str, object]:
-    """Of the checkpoint's own files, so that a log or a report may be written beside them."""
-    names = LocalFiles(folder).sizes
-    weights = (name for name in names if name.endswith(WEIGHTS) or name == INDEX)
-    return {name: _size_and_times(folder / name) for name in (*weights, *companions(names), *template_files(names))}
 
 
 def list_files(location: Location) -> Listing:
@@ -80,7 +73,7 @@ def list_files(location: Location) -> Listing:
 def stamp(location: Location) -> str:
     folder = Path(location.id)
     next(folder.iterdir(), None)  # raises for a folder that may not be read, which would otherwise look empty
-    return json_digest({name: _size_and_times(folder / name) for name in LocalFiles(folder).sizes})
+    return json_digest(LocalFiles(folder).stamps)
 
 
 def require_checkpoint(folder: Path, id: str) -> None:
@@ -130,12 +123,6 @@ def _folder_of(path: Path) -> Path:
 def _version(file: Path) -> object:
     """Weights are too large to read at every poll."""
     if file.name.endswith(WEIGHTS):
-        return _size_and_times(file)
+        return Stamp.of(file)
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _size_and_times(file: Path) -> tuple[int, int, int]:
-    """A writer can restore a file's size and modification time, but not its change time."""
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -16,7 +16,7 @@ from layerproof.checkpoint.selection import WEIGHTS, companions, require_weights
 from layerproof.core.errors import CannotRunError
 from layerproof.core.findings import NotChecked
 from layerproof.core.identity import ModelIdentity
-from layerproof.io.files import Files, read_json
+from layerproof.io.files import Files, Stamp, read_json
 
 MODEL_CARD = "README.md"
 SPELLINGS = "Give org/name, org/name@revision, a hub URL, s3://bucket/prefix, a folder, or a file in that folder."
@@ -52,7 +52,7 @@ class Origin(BaseModel, frozen=True):
     code: list[str] | None = None  # its Python files, downloaded or not; None in a record that did not list them
     card: RemoteFile | None = Field(default=None, exclude=True)  # its model card, which is not downloaded
     not_checked: list[NotChecked] = Field(default=[], exclude=True)
-    stamps: dict[str, object] = Field(default={}, exclude=True)  # of a folder's files, to tell if one is written to
+    stamps: dict[str, Stamp] = Field(default={}, exclude=True)  # of a folder's files, to tell if one is written to
 
     @property
     def identity(self) -> ModelIdentity:

@@ -1,12 +1,16 @@
+import shutil
+
 import pytest
 import torch
 
 from layerproof.checkpoint.opening import open_folder
 from layerproof.core.errors import CannotRunError, UsageError
 from layerproof.device.lease import release_devices
+from layerproof.device.worker import Worker
 from layerproof.settings import Settings
 from layerproof.settings.sections import QualitySettings
 from layerproof.stages.quality import check_quality
+from layerproof.stages.quality.content import with_all_digests
 from layerproof.stages.quality.text import cut_windows, read_text
 from tests.support.checkpoints import CHECKPOINTS, QUANTISED, copy_of, source_of
 from tests.support.streaming import TINY, quality_of, random_model, reconfigure, rewrite, rules_of, sharded
@@ -164,3 +168,19 @@ def test_windows_span_a_long_text():
     windows = cut_windows(list(range(10_000)), [-1], 1100, 256)
     assert [(len(window), window[0]) for window in windows] == [(257, -1)] * 4
     assert (windows[0][1], windows[-1][-1]) == (0, 9999)
+
+
+def test_nothing_is_kept_of_a_source_that_was_swapped_after_it_was_hashed(tmp_path, monkeypatch):
+    monkeypatch.setattr(Worker, "call", lambda _, function, *arguments, **__: function(torch.device("cpu"), *arguments))
+    source, shards = copy_of("llama-bf16", tmp_path), sharded(CHECKPOINTS / "llama-ct-a16")[1]
+    hashed, own_bytes = with_all_digests(open_folder(source)), (source / "model.safetensors").read_bytes()
+    settings = Settings(device="cpu", quality={"context": 128})
+    swapped = rewrite(copy_of("llama-bf16", tmp_path / "other"), lambda tensors: tensors["model.norm.weight"].mul_(2))
+    shutil.copyfile(swapped / "model.safetensors", source / "model.safetensors")
+    against_another = check_quality(shards, hashed, settings).metrics
+
+    (source / "model.safetensors").write_bytes(own_bytes)
+    against_its_own = check_quality(shards, open_folder(source), settings).metrics
+
+    assert not against_its_own.reused and not against_its_own.source_reused
+    assert against_its_own.mean_kl < against_another.mean_kl / 10

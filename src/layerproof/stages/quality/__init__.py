@@ -1,5 +1,6 @@
 """How well does the model predict as it will be served, how far is that from its source, and what adds the error?"""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from layerproof.device.inventory import devices
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
-from layerproof.stages.quality.content import content_of, with_all_digests
+from layerproof.stages.quality.content import content_of, is_as_hashed, with_all_digests
 from layerproof.stages.quality.metrics import QualityMetrics
 from layerproof.stages.quality.text import read_text
 from layerproof.store.cache import cache_key, cached
@@ -43,15 +44,16 @@ def check_quality(shards: Checkpoint, source: Checkpoint | None, settings: Setti
     def measure() -> QualityOutcome:
         return call_with_watchdog(settings.device, *timeout, _quality, shards, source, text, area("results"), settings)
 
-    outcome, reused = cached(key, QualityOutcome, measure, keep=_can_be_kept)
+    outcome, reused = cached(key, QualityOutcome, measure, keep=partial(_can_be_kept, source))
     if reused:
         outcome.metrics = outcome.metrics.model_copy(update={"reused": True, "source_reused": source and True})
     return outcome
 
 
-def _can_be_kept(outcome: QualityOutcome) -> bool:
-    """A finding's further tensors would not be written with it."""
-    return not outcome.lacked_memory and not any(finding.other_tensors for finding in outcome.findings)
+def _can_be_kept(source: Checkpoint | None, outcome: QualityOutcome) -> bool:
+    if any(finding.other_tensors for finding in outcome.findings):  # which would not be written with it
+        return False
+    return not outcome.lacked_memory and (source is None or is_as_hashed(source))
 
 
 def _quality(

@@ -161,7 +161,7 @@ class Models:
         key = partial(cache_key, content_of(source), windows.tolist(), kind, str(self.dtype))
 
         def run(window: int) -> SourcePass:
-            return kept_pass(self._cache, key(window > 0), partial(self._record, source, windows, window))
+            return kept_pass(self._cache, source, key(window > 0), partial(self._record, source, windows, window))
 
         return self.within_cap("source", run)
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from layerproof.checkpoint.description import Checkpoint
 from layerproof.checkpoint.opening import open_folder
+from layerproof.stages.quality.content import is_as_hashed
 from layerproof.store.digests import digest
 
 KEPT = 4  # source passes, the most recently used; that of a 61-layer DeepSeek-V4 takes 4 GB
@@ -35,7 +38,7 @@ class SourcePass:
         return (self.folder / f"{name}.safetensors").exists()
 
 
-def kept_pass(cache: Path, key: str, record: Callable[[SourcePass], None]) -> SourcePass:
+def kept_pass(cache: Path, source: Checkpoint, key: str, record: Callable[[SourcePass], None]) -> SourcePass:
     passes = cache / "source-passes"
     folder = passes / key
     if _is_intact(folder):
@@ -48,6 +51,8 @@ def kept_pass(cache: Path, key: str, record: Callable[[SourcePass], None]) -> So
         draft = Path(name)
         record(SourcePass(draft))
         (draft / _DIGEST).write_text(_digest(draft))
+        if not is_as_hashed(source):
+            folder = passes / uuid.uuid4().hex  # where no later run looks
         with contextlib.suppress(OSError):  # another run has put the same there meanwhile
             draft.rename(folder)
     return SourcePass(folder)
