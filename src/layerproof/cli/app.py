@@ -17,6 +17,7 @@ from layerproof.cli.diff import diff
 from layerproof.cli.earlier_report import remove_earlier_report
 from layerproof.cli.explain import explain
 from layerproof.cli.kernels import kernels
+from layerproof.cli.repair import repair
 from layerproof.cli.selftest import selftest
 from layerproof.cli.storage import storage
 from layerproof.cli.trigger import trigger
@@ -32,6 +33,7 @@ EXIT_INTERRUPTED = 130
 
 COMMANDS: dict[str, tuple[Callable[..., int], ...]] = {
     "Validate": (validate, demo, check, inspect, kernels, selftest),
+    "Mend": (repair,),
     "Understand": (explain, diff),
     "Run unattended": (up, deploy, trigger, webhook, storage),
 }

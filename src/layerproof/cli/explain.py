@@ -62,9 +62,17 @@ def _brief(rule: Rule, width: int) -> list[Text]:
 def _in_full(rule: Rule, width: int) -> list[Text]:
     lines = _brief(rule, width)
     regrade = f"Put `rules: {{{rule.name}: ignore}}` in your config; or error, warning or info in place of ignore."
-    for heading, text in (("Why it matters", rule.why), ("How to mend it", rule.hint), ("To overrule it", regrade)):
+    for heading, text in (
+        ("Why it matters", rule.why),
+        ("How to mend it", _mending(rule)),
+        ("To overrule it", regrade),
+    ):
         lines += [Text(), Text(heading, "bold"), _paragraph(text, width)]
     return lines
+
+
+def _mending(rule: Rule) -> str:
+    return f"{rule.hint} {rule.repair_hint}".rstrip()
 
 
 def _paragraph(text: str, width: int) -> Text:
@@ -81,7 +89,7 @@ def _markdown() -> str:
 def _markdown_section(rule: Rule) -> str:
     return (
         f"## {rule.name}\n\n{_escaped(rule.summary)} Severity: {rule.severity}. Blames: {rule.blame}.\n\n"
-        f"**Why it matters.** {_escaped(rule.why)}\n\n**How to mend it.** {_escaped(rule.hint)}\n"
+        f"**Why it matters.** {_escaped(rule.why)}\n\n**How to mend it.** {_escaped(_mending(rule))}\n"
     )
 
 

@@ -14,6 +14,7 @@ Blame = Literal["checkpoint", "kernel", "streaming", "environment", "engine"]
 
 # A finding names this many tensors, worst first, and counts the rest.
 NAMED_TENSORS = 10
+REPAIR_HINT = "`layerproof repair` can mend it"
 
 
 class Finding(Record, frozen=True):
@@ -59,6 +60,11 @@ class Rule:
     summary: str  # what is wrong, in a line
     why: str  # what it does to serving
     hint: str  # how to mend it
+    repair: str | None = None  # when `repair` can mend it, reading on from "can mend it"; empty for always
+
+    @property
+    def repair_hint(self) -> str:
+        return "" if self.repair is None else f"{REPAIR_HINT} {self.repair}".rstrip() + "."
 
     def at(
         self,
@@ -70,14 +76,15 @@ class Rule:
         limit: float | None = None,
         severity: Severity | None = None,
         hint: str | None = None,
+        repairable: bool = True,
     ) -> Finding:
-        """A finding in the caller's words. Give `tensors` worst first."""
+        """A finding in the caller's words. Give `tensors` worst first, and say if the rule's repair cannot serve."""
         return Finding(
             rule=self.name,
             severity=severity or self.severity,
             blame=self.blame,
             message=message,
-            hint=hint or self.hint,
+            hint=f"{hint or self.hint} {self.repair_hint if repairable else ''}".rstrip(),
             count=count or len(tensors) or 1,
             tensors=list(tensors[:NAMED_TENSORS]),
             other_tensors=list(tensors[NAMED_TENSORS:]),

@@ -10,6 +10,7 @@ from layerproof.core.identity import KernelIdentity, ModelIdentity
 from layerproof.core.records import NON_FINITE, Metrics, Record, Text, Tree
 from layerproof.core.stages import Stage
 from layerproof.report.details import Advice, GeneratedText, KernelCase, LayerDrift, ProjectionRow
+from layerproof.report.repairs import RepairRecord
 
 Status = Literal["passed", "failed", "skipped", "error"]
 Verdict = Literal["pass", "fail", "incomplete"]
@@ -101,6 +102,8 @@ class Report(Record):
     drift: list[LayerDrift] = []
     advice: Advice | None = None
     """Null unless the quality of quantised weights was measured against a source."""
+    repair: RepairRecord | None = None
+    """What `repair` changed and left, in the report of the copy that it wrote."""
 
     @property
     def exit_code(self) -> int:

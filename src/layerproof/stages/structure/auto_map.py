@@ -23,6 +23,7 @@ MISSING_CODE = Rule(
     why="Loading with --trust-remote-code fails. It is an error if the source has the file and transformers has no "
     "class for the family to use instead.",
     hint="Copy the source model's .py files, or remove auto_map if transformers has the family.",
+    repair="with --source",
 )
 
 

@@ -41,6 +41,7 @@ CHAT_TEMPLATE_FAILS = Rule(
     why="The server starts, and every chat request fails. It is a warning if only some conversations fail, or if the "
     "template leaves the question out.",
     hint="Copy the template from the source model. One that was pasted into JSON has often lost its escapes.",
+    repair="with --source",
 )
 
 
@@ -84,6 +85,7 @@ CHAT_TEMPLATE_DIFFERS = Rule(
     why="Chat requests fail, or the model is fed a format that it was not trained on. It is a warning for a template "
     "that a request must ask for by name, and for a change that none of the trial conversations reaches.",
     hint="Copy the template from the source model. If the change is meant, give a source that has it too.",
+    repair="with --source",
 )
 
 

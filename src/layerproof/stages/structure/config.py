@@ -17,6 +17,7 @@ CONFIG_REFUSED = Rule(
     why="Engines read both through transformers, and do not start. It is a warning if the checkpoint's code or an "
     "engine has a config class of its own for the family, unless the source's config loads.",
     hint="Correct the value that is named, or take it from the source model's file.",
+    repair="with --source",
 )
 
 
@@ -52,6 +53,7 @@ IMPOSSIBLE_CONFIG = Rule(
     "(a warning) ends texts outside the vocabulary.",
     why="The model fails at the first token or gives NaN; or generation never stops, unless the tokenizer says where.",
     hint="Take the values from the source model's config.",
+    repair="with --source",
 )
 
 
@@ -102,6 +104,7 @@ WRONG_DTYPE = Rule(
     why="Engines compute in the config's dtype, and SGLang takes float32 to mean float16. Activations of a model "
     "trained in bfloat16 can overflow there.",
     hint='Set "dtype" in config.json to that of the unquantised weights.',
+    repair="with --source",
 )
 
 _FLOATS = {"half", "float", "double", *(DTYPES[name].torch_name for name in WIDE_FLOATS)}

@@ -12,6 +12,7 @@ CONFIG_DIFFERS = Rule(
     why="Every tensor can be right and the outputs wrong. What may be meant is only a warning: another rotary scaling "
     "factor, context length or sampling default, and a key whose use is not known.",
     hint="Restore the source's value. If the change is meant, give a source that has it too.",
+    repair="with --source, if it is an error",
 )
 
 NAMED_DIFFERENCES = 8

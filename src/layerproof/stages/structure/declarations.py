@@ -34,18 +34,21 @@ BAD_QUANTISATION_CONFIG = Rule(
     summary="The quantisation config is malformed, or has a `re:` pattern that is invalid or too slow.",
     why="Engines fail or hang on it, and layerproof cannot hold it against the tensors.",
     hint="Correct the entry, or restore the config that the quantiser wrote.",
+    repair="if an entry of the exclusion list is at fault",
 )
 UNDECLARED_QUANTISATION = Rule(
     "undeclared-quantisation",
     summary="Weights are quantised, but no config says so.",
     why="Engines build unquantised layers, and refuse the weights or load them without their scales.",
     hint="Restore quantization_config in config.json, or hf_quant_config.json.",
+    repair="if all that is quantised is plain NVFP4",
 )
 FORMAT_MISMATCH = Rule(
     "format-mismatch",
     summary="A layer is quantised in another format, dialect or group size than the config declares.",
     why="The config chooses the engine's loader and kernel, which then misread the tensors.",
     hint="Restore the config that the quantiser wrote with these weights.",
+    repair="if the config is at fault",
 )
 CONFIGS_DISAGREE = Rule(
     "configs-disagree",
@@ -53,6 +56,7 @@ CONFIGS_DISAGREE = Rule(
     why="vLLM reads hf_quant_config.json only when config.json has no quantization_config; other loaders read it "
     "first. It is a warning when one file is merely silent on the KV cache.",
     hint="Make the same edit in both files.",
+    repair="",
 )
 
 

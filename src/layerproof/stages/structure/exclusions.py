@@ -19,6 +19,7 @@ EXCLUSION_MISREAD = Rule(
     "`mlp.gate_up_proj` there. It is a warning when every target is another engine.",
     hint="List the layers by their full names, and a layer's experts as `model.layers.N.mlp.experts`. In "
     "compressed-tensors, a quantised head must be named among the `targets`.",
+    repair="",
 )
 PLAIN_LAYER_DECLARED_QUANTISED = Rule(
     "plain-layer-declared-quantised",
@@ -27,12 +28,14 @@ PLAIN_LAYER_DECLARED_QUANTISED = Rule(
     "towers) it is a warning, as engines may not build those at all. It is one too for stacked experts, if no "
     "expert is quantised and no target is given. vLLM also quantises a tied head, and Qwen3-MoE's routers.",
     hint="Add the layer to the exclusion list: `ignore` in config.json, `exclude_modules` in hf_quant_config.json.",
+    repair="",
 )
 PACKED_LAYER_EXCLUDED = Rule(
     "packed-layer-excluded",
     summary="The config excludes, or does not target, a layer whose weight is quantised.",
     why="The engine builds an unquantised layer, and refuses the weight or loads its codes as values.",
     hint="Take the layer off the exclusion list, or narrow the pattern that matches it.",
+    repair="",
 )
 
 

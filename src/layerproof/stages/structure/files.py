@@ -14,30 +14,35 @@ MISSING_FILE = Rule(
     why="The model cannot load. Without an index, an engine may load the shards that it finds and leave the rest of "
     "its weights uninitialised. Numbered shards that are all there but have no index draw a warning.",
     hint="Upload or download the file again.",
+    repair="with --source, unless input scales are lost too",
 )
 TRUNCATED_FILE = Rule(
     "truncated-file",
     summary="A safetensors file ends before its last tensor does.",
     why="A copy or an upload broke off, or the disk filled. Loaders refuse the file.",
     hint="Copy the file again, and compare its size with the original's.",
+    repair="with --source, unless input scales are lost too",
 )
 LFS_POINTER = Rule(
     "lfs-pointer",
     summary="A file holds a Git LFS pointer in place of its content.",
     why="The repository was cloned without git-lfs. Loaders report a header that is too large.",
     hint="Run `git lfs pull`, or download the model with `hf download`.",
+    repair="with --source, unless input scales are lost too",
 )
 UNREADABLE_FILE = Rule(
     "unreadable-file",
     summary="A header or a JSON file is malformed, cannot be opened, or is over one of the stated limits.",
     why="Loaders refuse it, and nothing that it holds can be checked.",
     hint="Check the file's permissions, then write or copy it again.",
+    repair="if only the encoding is wrong, and else with --source",
 )
 PATH_OUTSIDE_CHECKPOINT = Rule(
     "path-outside-checkpoint",
     summary="The index names a file outside the checkpoint's folder.",
     why="What is served then depends on the machine, and is not what was published. layerproof does not open the file.",
     hint="Move the shard into the checkpoint and name it in the index without a folder.",
+    repair="if the index is left from another export",
 )
 RULE_FOR = {
     DamageKind.ABSENT: MISSING_FILE,
@@ -77,6 +82,7 @@ BAD_OFFSETS = Rule(
     why="The safetensors library refuses the file. Loaders that read byte ranges themselves take one tensor's bytes "
     "for another's.",
     hint="Write the file again with the safetensors library.",
+    repair="if there is only padding after the last tensor",
 )
 
 
@@ -110,6 +116,7 @@ INDEX_MISMATCH = Rule(
     why="Some loaders go by the index and some by the files, so they load different models. A stale total_size is "
     "harmless and is not reported.",
     hint="Write the index again from the shards' headers, and restore any tensor that is in none of them.",
+    repair="if no tensor is lost, and else with --source",
 )
 
 
@@ -145,6 +152,7 @@ DUPLICATE_TENSOR = Rule(
     why="vLLM, SGLang and transformers load every tensor of every shard, so the copy that is read last wins, "
     "whatever the index says. Copies with equal bytes draw a warning.",
     hint="Remove the stale copy from its shard.",
+    repair="if the index says which copy is right",
 )
 
 
@@ -180,6 +188,7 @@ UNLISTED_FILE = Rule(
     why="Engines skip it, and so does layerproof. It is an error if the file is model.safetensors, which transformers "
     "loads in preference to the index.",
     hint="Delete the file if it is left from another export, or add its tensors to the index.",
+    repair="if the file is plainly stale, or plainly needed",
 )
 
 

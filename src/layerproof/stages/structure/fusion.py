@@ -25,12 +25,14 @@ FUSED_SCALE_MISMATCH = Rule(
     "or shrink. For ModelOpt's experts it is a warning when every target is SGLang on a B200, which keeps both. "
     "It is one too for torchao with no target, since transformers fuses nothing.",
     hint="Export again with fused scales shared.",
+    repair="at a loss of under 1 dB, which --source may avoid",
 )
 FUSED_PRECISION_MISMATCH = Rule(
     "fused-precision-mismatch",
     summary="Projections that engines fuse into one matrix, or the experts of one layer, are in different formats.",
     why="One kernel computes the group, so the engine refuses it or reads some members in the wrong format.",
     hint="Quantise all of the group or none of it.",
+    repair="with --source",
 )
 
 

@@ -24,12 +24,14 @@ MISSING_LAYER = Rule(
     summary="A layer that the config declares, or that lies between two others, has no tensors.",
     why="A loader that does not insist on every weight serves the layer uninitialised.",
     hint="Export again. If the layer was pruned on purpose, renumber the rest and correct num_hidden_layers.",
+    repair="with --source",
 )
 UNEXPECTED_LAYER = Rule(
     "unexpected-layer",
     summary="There are more decoder layers, or more experts in one, than the config declares.",
     why="transformers drops them and runs a shortened model; engines refuse the unknown names.",
     hint="Correct the count in config.json, or take the config from the model that these weights belong to.",
+    repair="with --source, if the config is at fault",
 )
 MISSING_MTP = Rule(
     "missing-mtp",
@@ -38,6 +40,7 @@ MISSING_MTP = Rule(
     why="transformers drops them on loading, so quantisers often lose them. Plain decoding is unharmed; speculative "
     "decoding with MTP fails or accepts no tokens.",
     hint="Copy the MTP tensors from the source and exclude them from quantisation, or set their count to 0.",
+    repair="with --source",
 )
 
 
@@ -74,6 +77,7 @@ MISSING_EXPERT = Rule(
     why="Engines allocate all of a layer's experts at once and do not notice one that is never filled. Only the "
     "tokens routed to it go wrong.",
     hint="Export again, and check that experts which calibration never reached are written too.",
+    repair="with --source, unless input scales are lost too",
 )
 
 

@@ -20,6 +20,7 @@ MISSING_WEIGHT = Rule(
     "several layers lack a part that layerproof does not know, it may be by design, and the finding is a warning. "
     "So it is for a whole vision tower, which text-only serving does not need.",
     hint="Export again, or copy the tensor from the source model if it is not quantised.",
+    repair="with --source",
 )
 
 

@@ -30,6 +30,7 @@ MISSING_PROCESSOR = Rule(
     why="Quantisers save the model and the tokenizer, and often no more. Engines build the processor at start-up, "
     "and fail unless they are told to serve text alone.",
     hint="Copy the *processor_config.json files from the source model.",
+    repair="with --source",
 )
 
 

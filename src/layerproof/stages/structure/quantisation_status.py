@@ -10,6 +10,7 @@ WRONG_QUANTISATION_STATUS = Rule(
     summary="The weights are compressed, but compressed-tensors' quantization_status says that they are not.",
     why="Engines do not read it. transformers builds uncompressed layers, and leaves them random or unscaled.",
     hint='Set quantization_status to "compressed".',
+    repair="",
 )
 
 

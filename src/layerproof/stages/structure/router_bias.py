@@ -9,6 +9,7 @@ ROUTER_BIAS_CAST_DOWN = Rule(
     summary="A router's bias was rounded to 16 bits, where the source or the family keeps it in FP32.",
     why="The experts' biases can differ by less than a step of BF16, so some tokens go to other experts.",
     hint="Copy the tensor from the source model. Casting it back to FP32 does not restore it.",
+    repair="with --source",
 )
 
 

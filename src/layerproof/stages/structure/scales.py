@@ -15,6 +15,7 @@ BAD_GLOBAL_SCALE = Rule(
     summary="A weight's global scale is zero, negative or not finite.",
     why="It multiplies the whole weight, which becomes zero, changes sign or fills the model with NaN.",
     hint="Quantise again. Look for a weight that was all zeros, or still on the meta device, when it was measured.",
+    repair="with --source",
 )
 BAD_INPUT_SCALE = Rule(
     "bad-input-scale",
@@ -58,6 +59,7 @@ ABSURD_SCALE = Rule(
     why="ModelOpt stores amax / 2688 and compressed-tensors its reciprocal. A conversion that renames the scale "
     "without inverting it is off by a factor of millions.",
     hint="If the scale was converted from the other dialect, store its reciprocal. Otherwise quantise again.",
+    repair="if it is a reciprocal, and any other global scale with --source",
 )
 SCALE_OUTLIER = Rule(
     "scale-outlier",
@@ -65,6 +67,7 @@ SCALE_OUTLIER = Rule(
     why="It was damaged, or measured on the wrong data. Healthy models have outliers too, so a moderate distance, a "
     "nearly dead expert and the fallback value 1.0 draw a warning.",
     hint="Run `check` with --source, which tells a true outlier from a wrong global scale.",
+    repair="with --source, if it is a global scale",
 )
 
 

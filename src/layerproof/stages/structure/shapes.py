@@ -17,6 +17,7 @@ SHAPE_MISMATCH = Rule(
     "that layerproof does not know, a shape that all layers share and only the config contradicts draws a warning, "
     "or is listed as not checked if its block has parts that layerproof does not know.",
     hint="Check that the config and every shard come from the same model.",
+    repair="with --source",
 )
 
 

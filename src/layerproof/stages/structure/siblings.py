@@ -14,6 +14,7 @@ MISSING_SCALE = Rule(
     summary="A quantised weight lacks its block scales, its global scale, or a scale that FP8 or AWQ needs.",
     why="The engine's placeholder stays in its place, and the layer's output is off by any factor.",
     hint="Export again. A script that merges or renames shards may have dropped the scales.",
+    repair="with --source",
 )
 STRAY_SCALE = Rule(
     "stray-scale",
@@ -21,6 +22,7 @@ STRAY_SCALE = Rule(
     why="Either the weight was cast up without its scales being applied, or it was never packed. Engines refuse the "
     "scales or ignore them.",
     hint="Export again in compressed form, or dequantise the weight and remove its scales.",
+    repair="if the scales were applied, and else with --source",
 )
 SIBLING_MISMATCH = Rule(
     "sibling-mismatch",
@@ -29,6 +31,7 @@ SIBLING_MISMATCH = Rule(
     "another dtype all show this way, and so does a converter that renames only some of them.",
     hint="Export again with one E4M3 scale to 16 inputs, stored row by row without padding. If only a name or the "
     "header's metadata is wrong, restore what the quantiser wrote.",
+    repair="if a name is at fault, and else with --source",
 )
 
 
@@ -85,6 +88,7 @@ W4A4_WITHOUT_INPUT_SCALES = Rule(
     why="On a B200 every activation is quantised with an uninitialised scale. It is a warning when no target is "
     "a Blackwell card, since elsewhere activations stay in 16 bits.",
     hint="Declare it weight-only (quant_algo W4A16_NVFP4, or no input_activations), or calibrate the activations.",
+    repair="by declaring it weight-only",
 )
 
 

@@ -53,12 +53,14 @@ SOURCE_SHAPE_MISMATCH = Rule(
     summary="A tensor's shape is not that of the source's.",
     why="It was cut, padded or split on the way.",
     hint="Export it again, without tensor parallelism or padding.",
+    repair="with --source, if the config has the source's shape",
 )
 WEIGHT_TRANSPOSED = Rule(
     "weight-transposed",
     summary="A weight is the transpose of the source's.",
     why="Its inputs and outputs are exchanged.",
     hint="Quantise it as [outputs, inputs].",
+    repair="with --source",
 )
 
 
@@ -112,6 +114,7 @@ MISSING_FROM_CHECKPOINT = Rule(
     summary="The source has a tensor that the checkpoint lacks. It is a warning if plain serving does not need it.",
     why="An engine refuses to load, or leaves that parameter at its random start.",
     hint="Export again. transformers drops MTP layers on loading; copy them from the source if you need them.",
+    repair="with --source",
 )
 OUTER_MODULES = ("embed_tokens", "norm", "lm_head", "hc_head")
 # Learnt, though not called a weight. Anything else may be a buffer that loaders rebuild, such as inv_freq.

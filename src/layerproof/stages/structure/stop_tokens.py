@@ -51,6 +51,7 @@ NEVER_STOPS = Rule(
     why="The model runs on past its answer until it reaches the limit of tokens. It is no error because base models "
     "often ship their chat model's template.",
     hint="Add the token's id to eos_token_id in generation_config.json.",
+    repair="with --source",
 )
 STOP_TOKENS_DISAGREE = Rule(
     "stop-tokens-disagree",
@@ -59,6 +60,7 @@ STOP_TOKENS_DISAGREE = Rule(
     why="Engines stop on the tokenizer's eos_token and on generation_config.json's; transformers only on the latter. "
     "So one of them runs on, or ends an answer at an ordinary word.",
     hint="List every stop token, and no other, under eos_token_id in generation_config.json.",
+    repair="with --source",
 )
 
 
@@ -105,6 +107,7 @@ STOP_TOKENS_DIFFER = Rule(
     summary="Generation stops on other tokens than the source's does.",
     why="The model runs on past its answer, or is cut short. It is a warning if a turn still ends where it did.",
     hint="Copy generation_config.json and the tokenizer's files from the source model.",
+    repair="with --source",
 )
 
 

@@ -24,6 +24,7 @@ STRAY_TENSOR = Rule(
     why="vLLM stops at start-up. It lets only biases, `g_idx`, KV-cache scales and rotary caches through. It is a "
     "warning when no target is given.",
     hint="Remove the tensor. If it is an input scale and the activations are meant to be quantised, declare them.",
+    repair="",
 )
 
 

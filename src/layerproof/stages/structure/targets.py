@@ -23,6 +23,7 @@ ENGINE_REFUSES = Rule(
     summary="An engine does not load this algorithm, this form of the config, or this layer when it is quantised.",
     why="It stops at start-up with an error. As that is not silent, it is a warning when no target is given.",
     hint="Serve it with an engine that loads it, or export it again in a form that yours does.",
+    repair="if the config's form is at fault, and a quantised layer with --source",
 )
 
 
@@ -32,7 +33,8 @@ def engine_support(context: StructureContext) -> Findings:
     for engine in context.engines:
         for what, tensors in _refusals(context, engine):
             message = f"{engine.title} {engine.version} does not load {what}."
-            yield ENGINE_REFUSES.at(message, tensors, severity=context.engine_severity)
+            is_of_a_config = all(name.endswith(".json") for name in tensors)
+            yield ENGINE_REFUSES.at(message, tensors, severity=context.engine_severity, repairable=is_of_a_config)
         # Quantisers' own recipes do some of these, and sensitive-layer-quantised warns of the rest.
         for what, layers in _unquantisable(context, engine).items() if context.targets else ():
             message = f"{engine.title} {engine.version} does not load a quantised {what} in this family."
@@ -76,7 +78,7 @@ def expert_formats(context: StructureContext) -> Findings:
         titles = " and ".join(f"{engine.title} {engine.version}" for engine in engines)
         message = f"{titles} {'do' if engines[1:] else 'does'} not load {detail}."
         hint = "Quantise all of an expert's projections in one format, or none of them."
-        yield ENGINE_REFUSES.at(message, odd, severity=context.engine_severity, hint=hint)
+        yield ENGINE_REFUSES.at(message, odd, severity=context.engine_severity, hint=hint, repairable=False)
 
 
 def _refusals(context: StructureContext, engine: Engine) -> Iterator[tuple[str, list[str]]]:

@@ -21,12 +21,14 @@ MISSING_TOKENIZER = Rule(
     summary="The checkpoint has no tokenizer.",
     why="An engine does not start unless it is given one from elsewhere. A draft model uses its target's.",
     hint="Copy the tokenizer's files and the chat template from the source model.",
+    repair="with --source",
 )
 TOKENIZER_DOES_NOT_LOAD = Rule(
     "tokenizer-does-not-load",
     summary="transformers cannot load the tokenizer, or encode a sentence with it.",
     why="Engines load it through transformers, and do not start.",
     hint="Copy the tokenizer's files from the source model. If a newer transformers wrote them, upgrade it.",
+    repair="with --source",
 )
 
 
@@ -80,6 +82,7 @@ TOKENIZER_GARBLES = Rule(
     why="The steps do not suit the vocabulary, as when a byte-level tokenizer is saved through a SentencePiece class. "
     "Prompts lose their spaces, or answers are full of stray letters.",
     hint="Copy the tokenizer's files from the source model, and check tokenizer_class.",
+    repair="with --source",
 )
 
 
@@ -121,6 +124,7 @@ BOS_LOST = Rule(
     why="A model that was trained with it answers worse without. transformers 5 ignores add_bos_token where there is a "
     "tokenizer.json, and follows that file's post_processor.",
     hint="Copy the tokenizer's files from the source model, or give tokenizer.json a post_processor that adds BOS.",
+    repair="with --source",
 )
 EOS_APPENDED = Rule(
     "eos-appended",
@@ -128,6 +132,7 @@ EOS_APPENDED = Rule(
     summary="The tokenizer ends every prompt with a stop token.",
     why="Training leaves this behind. The model takes the prompt as finished, and starts on something else.",
     hint="Set add_eos_token to false, and take the token out of tokenizer.json's post_processor.",
+    repair="with --source",
 )
 
 # Every model with one of these (Gemma's and Llama 3's) was trained with it. Many others name a BOS and never use it.
@@ -163,6 +168,7 @@ TOKENIZER_TRUNCATES = Rule(
     "for text, but a multimodal model's processor does not. So it is a warning for a text-only model, and if that "
     "length is no less than the model's context.",
     hint='Set "truncation" to null in tokenizer.json, or copy the file from the source model.',
+    repair="",
 )
 TOKENIZER_PADS = Rule(
     "tokenizer-pads",
@@ -170,6 +176,7 @@ TOKENIZER_PADS = Rule(
     summary="tokenizer.json still has the padding that calibration set.",
     why="Whatever uses the file as it is feeds the model pad tokens as if they were part of the prompt.",
     hint='Set "padding" to null in tokenizer.json, or copy the file from the source model.',
+    repair="",
 )
 
 OTHER_MODALITY = re.compile(rf"({VISION.pattern}|audio|speech)\w*config$")
@@ -206,6 +213,7 @@ TOKEN_PAST_EMBEDDING = Rule(
     why="A prompt with it is refused, or crashes the GPU's lookup. It is a warning where ordinary prompts do not hold "
     "the token, as with a pad token. A special token that nothing uses may lie there: Gemma's image token does.",
     hint="Copy the tokenizer's files from the source model, or resize the embedding before quantising.",
+    repair="with --source",
 )
 
 

@@ -17,6 +17,7 @@ TOKENIZER_DIFFERS = Rule(
     why="The embedding's rows are the source's, so the model reads and writes other text than it should. It is a "
     "warning if the difference does not show in what transformers makes of a prompt.",
     hint="Copy the tokenizer's files from the source model.",
+    repair="with --source",
 )
 
 COMPARISON_SECONDS = 120.0  # of CPU time; trying every piece takes about 1 s for each 10,000

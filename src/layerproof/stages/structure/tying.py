@@ -19,6 +19,7 @@ TYING_MISMATCH = Rule(
     why="transformers and vLLM use a stored head that differs, and SGLang drops it for the embedding; so it is a "
     "warning if vLLM is the only target. A loader that goes by the untied level leaves an absent head empty.",
     hint="Set tie_word_embeddings, at the top and in text_config, to false if lm_head is stored and to true if not.",
+    repair="with --source",
 )
 
 

@@ -20,6 +20,7 @@ TRAINING_WRAPPER = Rule(
     summary="The tensors' or the architecture's names are those of a wrapper: DDP, FSDP or torch.compile.",
     why="Loaders do not know these names. An engine refuses them, and transformers leaves the weights random.",
     hint="Unwrap the model before saving it, or take the wrapper out of the names.",
+    repair="",
 )
 
 
@@ -45,6 +46,7 @@ UNMERGED_ADAPTER = Rule(
     "index is a warning: engines pass it over, and transformers applies it, even if it was merged already.",
     hint="Call merge_and_unload() and save what it returns to an empty folder. To serve an adapter as such, check "
     "its base model.",
+    repair="if only PEFT's prefix is left",
 )
 
 
@@ -69,6 +71,7 @@ MISPLACED_PREFIX = Rule(
     "renamings that are applied twice on saving. Names that only lack `model.` draw a warning: transformers loads "
     "them, and engines do so for embedding models.",
     hint="Rename the tensors as the source model has them, or save again with another version of transformers.",
+    repair="",
 )
 
 

@@ -33,18 +33,21 @@ NIBBLES_SWAPPED = Rule(
     summary="The two codes in each byte are in the wrong order.",
     why="Engines take the even element from the low nibble, so every pair of inputs is exchanged.",
     hint="Pack the even element into the low nibble. ComfyUI-style exporters put it in the high one.",
+    repair="with --source",
 )
 SCALES_SWIZZLED = Rule(
     "scales-swizzled",
     summary="The block scales are stored in the tensor cores' tiled order.",
     why="Engines swizzle while loading, so each block gets another block's scale.",
     hint="Export row-major scales (in ModelOpt, without enable_swizzle_layout).",
+    repair="with --source",
 )
 WEIGHTS_EXCHANGED = Rule(
     "weights-exchanged",
     summary="A weight holds the values of another expert or projection of its layer.",
     why="The router picks one expert and gets another's output.",
     hint="Look at how the export splits fused matrices, and orders experts: sorted as text, 10 comes before 2.",
+    repair="with --source",
 )
 
 # A weight of a loosely bounded recipe is diagnosed under this, so that no known fault hides above its limit.

@@ -116,6 +116,7 @@ DAMAGED_CODES = Rule(
     summary="The checkpoint was rounded to nearest, yet some code or block scale is not what that makes of the source.",
     why="No quantiser wrote it: bits changed afterwards, in memory, on a disk or on the way. More may follow.",
     hint="Copy or export it again, and test the machine that wrote it if this recurs.",
+    repair="with --source",
 )
 
 

@@ -48,18 +48,21 @@ SOURCE_DEVIATION = Rule(
     summary="A weight is further from the source's than its recipe explains, for no cause that layerproof knows.",
     why="The model that would be served is not the one that was trained.",
     hint="Export it again. If the report names another recipe than the one that made it, set projections.recipe.",
+    repair="with --source",
 )
 DAMAGED_ROWS = Rule(
     "damaged-rows",
     summary="A weight matches the source as a whole, but some of its rows or blocks do not.",
     why="An average over millions of values hides them; the outputs that they feed are wrong all the same.",
     hint="Copy or export it again. If GPTQ or the like made it and the report says otherwise, set projections.recipe.",
+    repair="with --source",
 )
 PLAIN_TENSOR_DIFFERS = Rule(
     "plain-tensor-differs",
     summary="An unquantised tensor differs from the source's by more than a cast to BF16 explains.",
     why="Quantisation should have copied it.",
     hint="Copy it from the source, unless AWQ or SmoothQuant made it. After QAT give the trained model as --source.",
+    repair="with --source",
 )
 
 
@@ -97,12 +100,14 @@ GLOBAL_SCALE_INVERTED = Rule(
     summary="The global scale is the reciprocal of the right one.",
     why="The weight decodes many orders of magnitude too large or too small.",
     hint="ModelOpt stores amax / 2688 and compressed-tensors 2688 / amax. A converter must take the reciprocal.",
+    repair="with --source",
 )
 GLOBAL_SCALE_OFF = Rule(
     "global-scale-off",
     summary="A weight has the source's shape of values, but all of them are too large or too small by one factor.",
     why="Its outputs are off by that factor, which a cosine cannot see.",
     hint="Export again. If fused scales were made equal by hand, the block scales had to be computed anew.",
+    repair="with --source",
 )
 
 
@@ -168,6 +173,7 @@ WEIGHTS_NOT_ROTATED = Rule(
     summary="transform_config has the engine rotate activations, but no weight holds the inverse of that rotation.",
     why="Nothing undoes the rotation, so those layers' outputs are noise.",
     hint="Take config.json and the weights from the same export, or remove transform_config.",
+    repair="with --source",
 )
 
 

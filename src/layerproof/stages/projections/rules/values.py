@@ -37,24 +37,28 @@ NAN_BLOCK_SCALE = Rule(
     summary="A block scale is NaN.",
     why="One NaN scale turns its row's output, and from there every logit, into NaN.",
     hint="Export again with a quantiser that clamps scales to 448 before the FP8 cast (ModelOpt 0.44 did not).",
+    repair="with --source",
 )
 NEGATIVE_BLOCK_SCALE = Rule(
     "negative-block-scale",
     summary="A block scale is negative.",
     why="No quantiser writes one, and kernels disagree on its meaning: Marlin drops the sign, others apply it.",
     hint="The file is damaged or the scales are not E4M3. Copy or export it again.",
+    repair="with --source",
 )
 NON_FINITE_VALUES = Rule(
     "non-finite-values",
     summary="A plain, FP8 or MXFP4 tensor holds NaN or infinity.",
     why="It spreads to every output that touches it.",
     hint="See whether the source holds it too. If not, look for an overflow in a cast to FP16 or FP8.",
+    repair="with --source",
 )
 ABSURD_MAGNITUDE = Rule(
     "absurd-magnitude",
     summary="A plain, FP8 or MXFP4 tensor holds a value far beyond any trained weight.",
     why="Activations overflow. A flipped exponent bit, or a scale stored as its reciprocal, looks like this.",
     hint="Compare the tensor with the source (--source), then copy or export it again.",
+    repair="with --source",
 )
 BAD_AWQ_FACTOR = Rule(
     "bad-awq-factor",
@@ -89,6 +93,7 @@ MARLIN_FLUSHED_SCALES = Rule(
     summary="Block scales are so small that Marlin sets them to zero. It is an error for over a quarter of a weight.",
     why="Marlin serves NVFP4 before Blackwell, and has no encoding for scales below 2^-6: those blocks vanish.",
     hint="Quantise with a global scale that fits this tensor, or serve on Blackwell (--target ENGINE:b200).",
+    repair="with --source",
 )
 # A few flushed blocks are 28,672 times under the largest and do no harm. This share of a weight is another matter.
 MAX_FLUSHED_SHARE = 0.25
@@ -114,6 +119,7 @@ MAGNITUDE_OUTLIER = Rule(
     summary="A plain, FP8 or MXFP4 projection is far larger or smaller than its peers, and not just in a few rows.",
     why="Its output drowns the rest of the layer, or vanishes. A scale applied twice, or left out, looks like this.",
     hint="Compare it with the source (--source). If SmoothQuant made it and no file says so, set projections.recipe.",
+    repair="with --source",
 )
 LARGE_WEIGHT = 1.0  # a projection that stays under this is not too large, but has peers that are dead
 

@@ -29,6 +29,7 @@ ZEROED_CODES = Rule(
     why="A quantiser picks each scale so that the block's largest code is at least 3, so those values are lost. It is "
     "a warning while under 1% of the blocks are small and none is zero.",
     hint="Copy or export it again. A hole left by a broken copy, or a buffer filled only in part, looks like this.",
+    repair="with --source",
 )
 
 
@@ -52,6 +53,7 @@ ZEROED_TENSOR = Rule(
     summary="A weight is zero throughout, and is no expert that is dead in the source as well.",
     why="The layer passes nothing on. A hole left by a broken copy, or a weight never loaded, looks like this.",
     hint="Copy or export it again.",
+    repair="with --source",
 )
 DEAD_EXPERT = Rule(
     "dead-expert",
@@ -67,6 +69,7 @@ ZEROED_ROWS = Rule(
     why="Those outputs are always zero. Training and padding leave a few dead rows. It is an error where only their "
     "codes or only their scales were wiped, and for over a quarter of a matrix that is no expert's.",
     hint="Give --source to see whether the rows were dead before quantisation.",
+    repair="with --source",
 )
 # Rows for padding and for unused tokens are zero in healthy vocabularies.
 VOCABULARIES = ("embed", "lm_head", "wte", "wpe")

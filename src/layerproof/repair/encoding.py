@@ -1,0 +1,137 @@
+"""Edits that store a source's rows as a weight: plain, in NVFP4 or in FP8. Large tensors are made lazily."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from layerproof.formats.fp8 import tile_of
+from layerproof.formats.matrices import Rows, cut
+from layerproof.formats.nvfp4.codec import encode
+from layerproof.formats.nvfp4.swizzle import swizzle
+from layerproof.formats.weight import Format, Weight
+from layerproof.io.tensors import DTYPES, WIDE_FLOATS, StoredTensor
+from layerproof.repair.content import Content, batch_rows
+from layerproof.repair.draft import Draft
+from layerproof.repair.edits import CannotMendError, Edits
+from layerproof.stages.projections.measure.compare import source_values
+
+SAMPLE_ELEMENTS = 2**17  # these give a matrix's gain to a thousandth, and its SQNR to 0.05 dB
+
+
+def torch_dtype(tensor: StoredTensor) -> torch.dtype:
+    return getattr(torch, DTYPES[tensor.dtype].torch_name)
+
+
+def values_of(draft: Draft, rows: tuple[Rows, ...], start: int, stop: int) -> torch.Tensor:
+    """Some rows in fp32, of the draft or of the source."""
+    parts = cut(rows, start, stop)
+    return source_values(parts, draft.load(tensor for part in parts for tensor in part.weight.tensors))
+
+
+def sample_of(draft: Draft, rows: tuple[Rows, ...]) -> torch.Tensor:
+    return values_of(draft, rows, 0, sample_rows(rows[0].weight))
+
+
+def sample_rows(matrix: Weight) -> int:
+    return max(1, SAMPLE_ELEMENTS // matrix.shape[1])
+
+
+def sqnr_db(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    """Infinite if they are equal, and minus that if either is not finite."""
+    noise = (ours - theirs).double().square().sum()
+    decibels = float(10 * (theirs.double().square().sum() / noise).log10()) if noise else math.inf
+    return -math.inf if math.isnan(decibels) else decibels
+
+
+def amax_of(draft: Draft, rows: tuple[Rows, ...]) -> float:
+    amax = float(_reduced(draft, rows, lambda values: values.abs().amax()[None]).amax())
+    if not math.isfinite(amax):
+        raise CannotMendError("The source's tensor is not finite either.")
+    return amax
+
+
+def as_plain(draft: Draft, matrix: Weight, rows: tuple[Rows, ...]) -> Edits:
+    """The source's own bytes wherever they will do."""
+    tensor, theirs = matrix.data, rows[0].weight
+    assert tensor is not None and theirs.data is not None
+    if tensor.dtype in WIDE_FLOATS:
+        amax_of(draft, rows)
+    is_whole = len(rows) == 1 and len(rows[0].keep) == theirs.shape[0] and theirs.shuffle is None
+    is_alike = (theirs.format, theirs.data.dtype, theirs.transposed) == (Format.PLAIN, tensor.dtype, matrix.transposed)
+    if is_whole and is_alike:
+        return Edits(tensors={tensor: draft.content_of(theirs.data)})
+    if matrix.transposed or tensor.dtype not in WIDE_FLOATS:
+        raise CannotMendError("The source stores it in another way, from which layerproof does not convert.")
+    return Edits(tensors={tensor: _lazy(draft, tensor, matrix, rows, lambda values, _: values.to(torch_dtype(tensor)))})
+
+
+def as_nvfp4(draft: Draft, matrix: Weight, rows: tuple[Rows, ...], global_scale: torch.Tensor) -> Edits:
+    """`global_scale` is as the dialect stores it."""
+    require_ordinary(matrix)
+    assert matrix.data and matrix.scales and matrix.global_scale
+    multiplier = matrix.multiplier(float(global_scale))
+
+    def codes(values: torch.Tensor, _: int) -> torch.Tensor:
+        return encode(values, multiplier).codes
+
+    def scales(values: torch.Tensor, _: int) -> torch.Tensor:
+        found = encode(values, multiplier).scales
+        return swizzle(found) if matrix.swizzled else found
+
+    tensors = {
+        matrix.global_scale: Content.of(global_scale),
+        matrix.data: _lazy(draft, matrix.data, matrix, rows, codes),
+    }
+    if matrix.swizzled:  # padded, so its rows are not the matrix's
+        return Edits(tensors=tensors | {matrix.scales: Content.of(_reduced(draft, rows, lambda each: scales(each, 0)))})
+    return Edits(tensors=tensors | {matrix.scales: _lazy(draft, matrix.scales, matrix, rows, scales)})
+
+
+def as_fp8(draft: Draft, matrix: Weight, rows: tuple[Rows, ...]) -> Edits:
+    data, stored, tile = matrix.data, matrix.scales, tile_of(matrix)
+    assert data and stored and tile
+    if stored.dtype not in WIDE_FLOATS:
+        raise CannotMendError("layerproof does not quantise to MXFP8.")
+    amax_of(draft, rows)
+    (height, width), largest = tile, torch.finfo(torch_dtype(data)).max
+    amax = _tile_maxima(_reduced(draft, rows, lambda values: _tile_maxima(values.abs(), width)).T, height).T
+    scales = (amax / largest).to(torch_dtype(stored))
+    scales = scales.masked_fill(scales == 0, 1)
+
+    def codes(values: torch.Tensor, start: int) -> torch.Tensor:
+        of_rows = scales.float()[torch.arange(start, start + len(values)) // height]
+        scaled = values / of_rows.repeat_interleave(width, 1)[:, : values.shape[1]]
+        return scaled.clamp(-largest, largest).to(torch_dtype(data))
+
+    return Edits(tensors={stored: Content.of(scales), data: _lazy(draft, data, matrix, rows, codes)})
+
+
+def require_ordinary(matrix: Weight) -> None:
+    """One matrix, stored row by row, with a global scale of its own."""
+    scale = matrix.global_scale
+    is_shared = scale is not None and matrix.name.endswith("]") and scale.shape == (1,)
+    if scale is None or is_shared or matrix.global_divisor or matrix.transposed or matrix.lora_a:
+        raise CannotMendError("layerproof does not write NVFP4 in this checkpoint's layout.")
+
+
+def _lazy(
+    draft: Draft,
+    tensor: StoredTensor,
+    matrix: Weight,
+    rows: tuple[Rows, ...],
+    make: Callable[[torch.Tensor, int], torch.Tensor],
+) -> Content:
+    return Content.lazy(
+        tensor.length, matrix.shape, lambda start, stop: make(values_of(draft, rows, start, stop), start)
+    )
+
+
+def _reduced(draft: Draft, rows: tuple[Rows, ...], reduce: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    total, step = sum(len(part.keep) for part in rows), batch_rows(rows[0].weight.shape[1])
+    return torch.cat([reduce(values_of(draft, rows, start, start + step)) for start in range(0, total, step)])
+
+
+def _tile_maxima(magnitudes: torch.Tensor, width: int) -> torch.Tensor:
+    return F.pad(magnitudes, (0, -magnitudes.shape[1] % width)).unflatten(1, (-1, width)).amax(-1)
