@@ -1,7 +1,7 @@
 import pytest
 
 from layerproof.engines import sglang, vllm
-from layerproof.engines.engine import Kind, Module
+from layerproof.engines.engine import Module, ModuleKind
 from layerproof.formats import patterns
 from layerproof.formats.patterns import BadPatternError, NameList
 from layerproof.formats.weight import Dialect
@@ -26,7 +26,7 @@ NAME = "model.layers.10.mlp.gate_up_proj"
 )
 def test_each_reader_has_its_own_reading(entry, readers):
     names = NameList([entry])
-    module = Module(Kind.LINEAR, (NAME,), (), "qwen3", is_known=True)
+    module = Module(ModuleKind.LINEAR, (NAME,), (), "qwen3", is_known=True)
     dialects = (Dialect.MODELOPT, Dialect.COMPRESSED_TENSORS)
     everyone = {dialect.name.lower(): dialect.spec.excludes(names, [NAME]) for dialect in dialects}
     everyone |= {"vllm": vllm.excludes(names, module), "sglang": sglang.excludes(names, module)}

@@ -25,7 +25,7 @@ DIVIDED = Scheme(Format.UNSUPPORTED, algorithm="several schemes")
 Spellings = tuple[str, ...]  # of one name
 
 
-class Kind(Enum):
+class ModuleKind(Enum):
     LINEAR = auto()  # one projection, or a fused group
     EXPERTS = auto()  # all of a layer's routed experts
     ROUTER = auto()
@@ -36,7 +36,7 @@ class Kind(Enum):
 
 
 class Module(NamedTuple):
-    kind: Kind
+    kind: ModuleKind
     names: Spellings  # such as model.layers.0.self_attn.qkv_proj, or model.layers.0.mlp.experts
     members: tuple[Spellings, ...]  # the projections of a fused group or of the first expert; else none
     model_type: str

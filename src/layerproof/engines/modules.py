@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from layerproof.engines.engine import FUSED_GROUPS, Kind, Module, Spellings
+from layerproof.engines.engine import FUSED_GROUPS, Module, ModuleKind, Spellings
 from layerproof.formats.dialects import nested_text_config
 from layerproof.models.families import family_of
 from layerproof.models.names import Role
@@ -34,7 +34,9 @@ class Modules:
                 self._experts[role.stack, role.layer] = self._of_experts(name, role)
             return self._experts[role.stack, role.layer]
         kind = self._kind(role)
-        for leaves, fused in FUSED_GROUPS.items() if kind is Kind.LINEAR and "cross_attn" not in role.part else ():
+        for leaves, fused in (
+            FUSED_GROUPS.items() if kind is ModuleKind.LINEAR and "cross_attn" not in role.part else ()
+        ):
             if role.leaf in leaves and len(members := self._siblings(role, leaves)) > 1:
                 names = tuple(dict.fromkeys(f"{each.rpartition('.')[0]}.{fused}" for each in members[0]))
                 return self._module(kind, name, role, names, members)
@@ -43,15 +45,15 @@ class Modules:
     def tied_head(self) -> Module:
         """Engines may build it though it has no tensor."""
         name = self._names.get(HEAD, HEAD.part)
-        return self._module(Kind.TIED_HEAD, name, HEAD, self._spellings(name, HEAD))
+        return self._module(ModuleKind.TIED_HEAD, name, HEAD, self._spellings(name, HEAD))
 
-    def _kind(self, role: Role) -> Kind:
+    def _kind(self, role: Role) -> ModuleKind:
         if role.is_router and (role.stack, role.layer) in self._sparse and "attn" not in role.part:
-            return Kind.ROUTER
+            return ModuleKind.ROUTER
         if self.model_type == "deepseek_v4" and "compressor" in role.part and role.leaf in ("kv_proj", "gate_proj"):
-            return Kind.COMPRESSOR
-        outer = {"lm_head": Kind.HEAD, "embed_tokens": Kind.EMBEDDING} if role.layer is None else {}
-        return outer.get(role.part, Kind.LINEAR)
+            return ModuleKind.COMPRESSOR
+        outer = {"lm_head": ModuleKind.HEAD, "embed_tokens": ModuleKind.EMBEDDING} if role.layer is None else {}
+        return outer.get(role.part, ModuleKind.LINEAR)
 
     def _of_experts(self, name: str, role: Role) -> Module:
         leaves = ("gate_proj", "up_proj", "down_proj")
@@ -59,7 +61,7 @@ class Modules:
         names = tuple(dict.fromkeys(f"{holder}.experts" for holder in holders))
         of_a_stack = tuple(tuple(f"{each}.0.{leaf}" for each in names) for leaf in leaves)
         members = self._siblings(role._replace(expert=0), leaves) or of_a_stack
-        return self._module(Kind.EXPERTS, name, role, names, members)
+        return self._module(ModuleKind.EXPERTS, name, role, names, members)
 
     def _siblings(self, role: Role, leaves: tuple[str, ...]) -> tuple[Spellings, ...]:
         present = (sibling for sibling in map(role.sibling, leaves) if sibling in self._names)
@@ -70,9 +72,9 @@ class Modules:
         return (name,) if self.is_bare and name == usual else tuple(spellings(name, role))
 
     def _module(
-        self, kind: Kind, name: str, role: Role, names: Spellings, members: tuple[Spellings, ...] = ()
+        self, kind: ModuleKind, name: str, role: Role, names: Spellings, members: tuple[Spellings, ...] = ()
     ) -> Module:
-        is_renamed = kind is not Kind.EXPERTS and not name.endswith(role.part)
+        is_renamed = kind is not ModuleKind.EXPERTS and not name.endswith(role.part)
         is_known = self._is_known and role.stack in ("", "layers") and not is_renamed
         return Module(kind, names, members, self.model_type, is_known)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from layerproof.engines.engine import DIVIDED, Kind, Module
+from layerproof.engines.engine import DIVIDED, Module, ModuleKind
 from layerproof.formats.declaration import PLAIN, Declaration, Scheme
 
 
@@ -10,7 +10,7 @@ def all_or_none(module: Module, is_listed: Callable[[Sequence[str]], bool]) -> b
     """Whether a list has a module's own name, or all members of a fused group. None if it has only some of them."""
     if is_listed(module.names):
         return True
-    members = {is_listed(member) for member in module.members if module.kind is Kind.LINEAR}
+    members = {is_listed(member) for member in module.members if module.kind is ModuleKind.LINEAR}
     return None if len(members) > 1 else True in members
 
 
@@ -22,12 +22,14 @@ def read_compressed_tensors(
     def named(names: Sequence[str]) -> list[Scheme | None]:
         return [scheme for targets, scheme in declaration.groups if targets.matches_regex(names)]
 
-    if module.kind is Kind.EXPERTS:  # the first expert speaks for them all
+    if module.kind is ModuleKind.EXPERTS:  # the first expert speaks for them all
         schemes = {PLAIN if is_ignored(each) else [*named(each), declaration.default][0] for each in module.members}
         return None if None in schemes else DIVIDED if len(schemes) > 1 else schemes.pop()
     if (ignored := all_or_none(module, is_ignored)) is not False:
         return PLAIN if ignored else DIVIDED
     members = [named(member) for member in module.members]
     by_members = members[0] if members and all(members) else []
-    by_class = declaration.default if module.kind in (Kind.LINEAR, Kind.ROUTER, Kind.COMPRESSOR) else PLAIN
+    by_class = (
+        declaration.default if module.kind in (ModuleKind.LINEAR, ModuleKind.ROUTER, ModuleKind.COMPRESSOR) else PLAIN
+    )
     return [*named(module.names), *by_members, by_class][0]

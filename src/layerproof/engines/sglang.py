@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from layerproof.engines.engine import DIVIDED, Engine, ExpertLimits, Kind, LayerTraits, Module
+from layerproof.engines.engine import DIVIDED, Engine, ExpertLimits, LayerTraits, Module, ModuleKind
 from layerproof.engines.gpus import Gpu
 from layerproof.engines.reading import all_or_none, read_compressed_tensors
 from layerproof.formats.declaration import PLAIN, Declaration, Scheme
@@ -13,12 +13,12 @@ from layerproof.formats.weight import Dialect
 LIST_KEYS = ("ignore", "modules_to_not_convert", "exclude_modules")  # it reads the first that is there
 FUSED_NAMES = {"qkv_proj": "qkv_proj", "gate_up_proj": "gate_up_proj", "fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"}
 IN_EVERY_LAYER = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")  # if an entry ends in one of these
-NOT_JUDGED = (Kind.ROUTER, Kind.TIED_HEAD, Kind.EMBEDDING)  # each family builds these in its own way
+NOT_JUDGED = (ModuleKind.ROUTER, ModuleKind.TIED_HEAD, ModuleKind.EMBEDDING)  # each family builds these in its own way
 
 
 def excludes(listed: NameList, module: Module) -> bool | None:
     """Whether ModelOpt's list leaves a module unquantised. None if it has only some members of a fused group."""
-    if module.kind is not Kind.EXPERTS:
+    if module.kind is not ModuleKind.EXPERTS:
         by_parts = all_or_none(module, lambda names: listed.has(_runs(names)))
         if by_parts is not False:
             return by_parts
@@ -38,7 +38,7 @@ def _runs(names: Sequence[str]) -> list[str]:
 def _read_modelopt(declaration: Declaration, module: Module) -> Scheme | None:
     if module.kind in NOT_JUDGED:
         return None
-    if module.kind is Kind.COMPRESSOR:
+    if module.kind is ModuleKind.COMPRESSOR:
         return PLAIN
     listed = declaration.list_under(["exclude_modules"] if declaration.is_nested else LIST_KEYS)
     if (is_excluded := excludes(listed, _renamed(module))) is not False:
@@ -62,7 +62,7 @@ def _read_compressed_tensors(declaration: Declaration, module: Module) -> Scheme
 
 def _renamed(module: Module) -> Module:
     """With its own name for a fused group. If that is not known, any of the group's names will do."""
-    if module.kind is not Kind.LINEAR or not module.members:
+    if module.kind is not ModuleKind.LINEAR or not module.members:
         return module
     leaf = module.names[0].rpartition(".")[2]
     if leaf not in FUSED_NAMES:
@@ -95,7 +95,7 @@ SGLANG = Engine(
     title="SGLang",
     version="1.0.1",
     readers={Dialect.MODELOPT: _read_modelopt, Dialect.COMPRESSED_TENSORS: _read_compressed_tensors},
-    never_quantises=lambda module, scheme: module.kind is Kind.COMPRESSOR,
+    never_quantises=lambda module, scheme: module.kind is ModuleKind.COMPRESSOR,
     refused_algorithms=frozenset({"NVFP4_SVD"}),
     refused_in_nvfp4=frozenset({"kv_b_proj"}),  # it splits the weight into the absorbed matrices, and cannot decode it
     without_architectures="stops at start-up",

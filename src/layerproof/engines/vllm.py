@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from layerproof.checkpoint.description import QUANT_CONFIG
-from layerproof.engines.engine import DIVIDED, Engine, ExpertLimits, Kind, LayerTraits, Module, Spellings
+from layerproof.engines.engine import DIVIDED, Engine, ExpertLimits, LayerTraits, Module, ModuleKind, Spellings
 from layerproof.engines.gpus import Gpu
 from layerproof.engines.reading import all_or_none, read_compressed_tensors
 from layerproof.formats.declaration import PLAIN, Declaration, Scheme
@@ -53,7 +53,7 @@ def excludes(listed: NameList, module: Module) -> bool | None:
         listed = _without_last_stars(listed)
     if (by_name := all_or_none(module, listed.has)) is not False:
         return by_name
-    if module.kind is Kind.EXPERTS and listed.names_a_child(module.names):  # one expert stands for the layer's
+    if module.kind is ModuleKind.EXPERTS and listed.names_a_child(module.names):  # one expert stands for the layer's
         return True
     return listed.matches_substring(module.names) or listed.matches_glob(module.names)
 
@@ -76,15 +76,15 @@ def _as_mapped(module: Module) -> Module:
 
 def _never_quantises(module: Module, scheme: Scheme) -> bool:
     match module.kind:
-        case Kind.ROUTER:
+        case ModuleKind.ROUTER:
             return module.model_type not in QUANTISED_ROUTERS
-        case Kind.HEAD:
+        case ModuleKind.HEAD:
             return module.model_type in PLAIN_HEADS
-        case Kind.TIED_HEAD:
+        case ModuleKind.TIED_HEAD:
             return module.model_type in PLAIN_TIED_HEADS
-        case Kind.EMBEDDING:
+        case ModuleKind.EMBEDDING:
             return scheme.algorithm != "W4A16_NVFP4"
-        case Kind.COMPRESSOR:
+        case ModuleKind.COMPRESSOR:
             return True
     return bool(scheme.algorithm and PLAIN_TOWERS.search(module.names[0]))
 
@@ -104,7 +104,7 @@ def _read_modelopt(declaration: Declaration, module: Module) -> Scheme | None:
 
 def _of_block_fp8(declaration: Declaration, module: Module) -> Scheme | None:
     """Such a config does not say what it covers. Only of a router is that known."""
-    if module.kind is not Kind.ROUTER or module.model_type not in QUANTISED_ROUTERS or not declaration.fp8_tile:
+    if module.kind is not ModuleKind.ROUTER or module.model_type not in QUANTISED_ROUTERS or not declaration.fp8_tile:
         return None
     listed = declaration.excluded
     return (
@@ -115,11 +115,11 @@ def _of_block_fp8(declaration: Declaration, module: Module) -> Scheme | None:
 def _of_mixed(declaration: Declaration, module: Module) -> Scheme:
     """The module's entry in quantized_layers, or else its members', or else the first one below it."""
     layers = declaration.layers
-    for group in ([module.names], module.members if module.kind is Kind.LINEAR else []):
+    for group in ([module.names], module.members if module.kind is ModuleKind.LINEAR else []):
         if schemes := [layers[name] for names in group for name in names if name in layers]:
             return schemes[0] if len({scheme.algorithm for scheme in schemes}) == 1 else DIVIDED
     # Experts that are not listed take after a shared expert or a router that is.
-    beside = [name.removesuffix(".experts") for name in module.names if module.kind is Kind.EXPERTS]
+    beside = [name.removesuffix(".experts") for name in module.names if module.kind is ModuleKind.EXPERTS]
     below = (declaration.first_below.get(name) for name in (*module.names, *beside))
     return next(filter(None, below), PLAIN)
 

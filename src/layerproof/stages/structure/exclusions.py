@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from layerproof.core.findings import Rule, Severity, Violation
 from layerproof.engines import ENGINES
-from layerproof.engines.engine import DIVIDED, Engine, Kind, Module
+from layerproof.engines.engine import DIVIDED, Engine, Module, ModuleKind
 from layerproof.formats.declaration import PLAIN, Scheme
 from layerproof.formats.weight import Dialect, Format, Weight
 from layerproof.stages.structure.context import StructureContext
@@ -100,7 +100,7 @@ def _passed_over(context: StructureContext, judged: set[str]) -> Iterator[Contra
     schemes = context.schemes
     routers = (weight.name for weight in context.weights if context.roles[weight.name].is_router and weight.shape[1:])
     modules = {name: schemes.module_of(name) for name in routers if context.in_decoder(context.roles[name])}
-    details = {name: "is a plain router" for name, module in modules.items() if module.kind is Kind.ROUTER}
+    details = {name: "is a plain router" for name, module in modules.items() if module.kind is ModuleKind.ROUTER}
     head = context.outer("lm_head")
     if context.config.tying.top and not context.checkpoint.is_draft and (head is None or head.format is Format.PLAIN):
         name = head.name if head else "lm_head"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from layerproof.checkpoint.recipe import declared_transforms
 from layerproof.core.findings import Rule, Violation
-from layerproof.engines.engine import Kind
+from layerproof.engines.engine import ModuleKind
 from layerproof.formats.dialects.foreign import is_opaque
 from layerproof.formats.weight import Dialect, Format, Weight
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
@@ -63,7 +63,7 @@ def _strays(context: StructureContext) -> Iterator[tuple[str, str]]:
                 yield weight.input_scale.name, what
         elif not is_read or not family.known_shapes:
             continue
-        elif parent in linears and context.schemes.module_of(parent).kind is not Kind.ROUTER:
+        elif parent in linears and context.schemes.module_of(parent).kind is not ModuleKind.ROUTER:
             if not linears[parent].is_stack and not weight.name.endswith(rotations):
                 yield name, "is no part of a linear layer in this format"
         elif weight.name in foreign and (context.targets or weight.name not in told):

@@ -5,17 +5,17 @@ from itertools import islice
 
 from layerproof.checkpoint.description import CONFIG
 from layerproof.core.findings import NotChecked, Rule
-from layerproof.engines.engine import Engine, Kind
+from layerproof.engines.engine import Engine, ModuleKind
 from layerproof.formats.weight import Format, Weight
 from layerproof.models.names import Role
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
 
 NEVER_QUANTISED = {
-    Kind.ROUTER: "router",
-    Kind.HEAD: "head",
-    Kind.EMBEDDING: "embedding",
-    Kind.COMPRESSOR: "compressor",
-    Kind.LINEAR: "vision tower",
+    ModuleKind.ROUTER: "router",
+    ModuleKind.HEAD: "head",
+    ModuleKind.EMBEDDING: "embedding",
+    ModuleKind.COMPRESSOR: "compressor",
+    ModuleKind.LINEAR: "vision tower",
 }
 
 ENGINE_REFUSES = Rule(
