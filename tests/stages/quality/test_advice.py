@@ -30,8 +30,6 @@ from tests.support.checkpoints import CHECKPOINTS, copy_of, source_of
 from tests.support.reports import report_of, stage
 from tests.support.streaming import WIDE, quality_of, random_model, rewrite, torch_device
 
-SLOW = pytest.mark.slow
-
 
 def advice_for(name, folder=None, device="cpu", **quality):
     return quality_of(folder or CHECKPOINTS / name, source_of(name), device, advice=True, **quality)
@@ -88,13 +86,8 @@ def test_each_spelling_reaches_its_module_and_no_other(module):
     assert [name for name in linears if fnmatchcase(f"{name}.input_quantizer", for_modelopt(module))] == wanted
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "llama-ct-gptq",
-        *(pytest.param(name, marks=SLOW) for name in ("qwen3-moe-modelopt", "deepseek-v3-ct", "deepseek-v4-ct-a16")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama-ct-gptq", "qwen3-moe-modelopt", "deepseek-v3-ct", "deepseek-v4-ct-a16"])
 def test_the_estimate_ranks_as_a_pass_for_each_group_does(name, device):
     """A group's true share is the KL divergence with all the others restored."""
     settings = Settings(quality={"context": 256})
@@ -110,7 +103,7 @@ def test_the_estimate_ranks_as_a_pass_for_each_group_does(name, device):
     assert 0.5 < sum(shares.values()) / total < 1.5  # a router's changed choice has no gradient
 
 
-@SLOW
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama-ct", "deepseek-v3-ct"])
 def test_an_export_that_follows_the_advice_keeps_the_promise_and_beats_other_lists(name, device, tmp_path):
     outcome = advice_for(name, device=device, advice_growth=0.25, tokens=1024)
@@ -134,6 +127,15 @@ def test_an_export_that_follows_the_advice_keeps_the_promise_and_beats_other_lis
                 modules, room = modules + group.modules, room - group.added_bytes
         others.append(kl_of(exported_again(name, modules, tmp_path / str(seed))))
     assert promised.mean_kl < np.mean(others)
+
+
+def test_with_every_group_restored_nothing_is_rounded_but_the_kv_cache(device):
+    def left(name):
+        return advice_for(name, device=device, advice_growth=10, tokens=128).advice.measured
+
+    experts, cache = left("qwen3-moe-modelopt"), left("llama-modelopt-fp8kv")
+    assert experts.mean_kl < 1e-3 * experts.won_back
+    assert 1e-3 * cache.won_back < cache.mean_kl < cache.won_back
 
 
 def test_a_damaged_projection_comes_first_with_all_of_its_group(tmp_path):
@@ -199,7 +201,7 @@ def test_it_costs_nothing_unless_it_is_asked_for_and_its_failure_spoils_no_verdi
     assert load_settings("nightly").quality.advice
 
 
-@SLOW
+@pytest.mark.slow
 def test_diff_ranks_three_recipes():
     def report(name):
         metrics = quality_of(CHECKPOINTS / name, source_of(name), tokens=1024).metrics.as_tree()

@@ -58,7 +58,7 @@ class Models:
         # Most CPUs multiply bf16 matrices many times slower than fp32 ones.
         self.plan = _loadable_plan("checkpoint", shards, settings, None if device.type == "cuda" else torch.float32)
         self.dtype: torch.dtype = self.plan.model.config.dtype
-        self.source_plan = source and _loadable_plan("source", source, settings, self.dtype)
+        self.source_plan = _loadable_plan("source", source, settings, self.dtype) if source else None
         if self.source_plan and (ours := _dimensions(self.plan)) != (theirs := _dimensions(self.source_plan)):
             raise CannotRunError(f"the checkpoint has {ours}, but --source has {theirs}")
         self.source = source and with_all_digests(source)

@@ -1,7 +1,7 @@
 """What a checkpoint declares and stores for an engine to round with, and so how each target serves it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -29,11 +29,17 @@ _FLOATS = ("F16", "BF16", "F32", "F64")
 class Quantisation:
     """Reads the checkpoint's scalar scales once, when they are first needed, and none of its weights."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, restored: Collection[str] = ()) -> None:
+        """`restored` names weights to take for unquantised."""
         self._checkpoint = checkpoint
         self._declaration = _declaration_of(checkpoint)
         quantised = (weight for weight in checkpoint.weights.values() if weight.format in (Format.NVFP4, Format.FP8))
-        self._matrices = [matrix for weight in quantised if not weight.defect for matrix in weight.unstacked()]
+        self._matrices = [
+            matrix
+            for weight in quantised
+            if not weight.defect and weight.name not in restored
+            for matrix in weight.unstacked()
+        ]
 
     @property
     def declared_kv_cache(self) -> str | None:
