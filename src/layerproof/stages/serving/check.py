@@ -111,7 +111,10 @@ def _mismatch(found: Explanation, answers: Answers, passes: Passes) -> list[Find
             )
             for rule, words in found.faults.items()
         ]
-    message = f"{opening} No cause that we replayed explains it. {_suspects(found, answers, passes)}"
+    if found.faults:
+        message = f"{opening} It seems to run with {' and with '.join(found.faults.values())}, which explains a part."
+    else:
+        message = f"{opening} No cause that we replayed explains it. {_suspects(found, answers, passes)}"
     return [SERVER_ANSWERS_DIFFER.at(message, measured=before.kl, limit=before.limit)]
 
 
