@@ -81,6 +81,7 @@ class Engine:
     # Each reads on from "does not load".
     config_refusals: Callable[[Declaration, Mapping[str, Any], str], Iterable[str]] = lambda *_: ()
     without_architectures: str = ""  # what it does with a config.json that has none, reading on from its name
+    needs_no_architectures: frozenset[str] = frozenset()  # model types that it serves all the same
     # Whether it stops at a tensor for which it has no parameter, given the tensor's name and the model_type.
     refuses_stray: Callable[[str, str], bool] = lambda tensor, model_type: False
     own_configs: frozenset[str] = frozenset()  # model types whose config it does not leave to transformers' class

@@ -178,6 +178,7 @@ VLLM = Engine(
     refused_algorithms=REFUSED_ALGORITHMS,
     config_refusals=_config_refusals,
     without_architectures="loads it as an embedding model, which generates nothing",
+    needs_no_architectures=frozenset({"gemma2"}),  # it takes Gemma2Model to mean Gemma2ForCausalLM
     refuses_stray=_refuses_stray,
     own_configs=OWN_CONFIGS,
     unties_stored_head=True,

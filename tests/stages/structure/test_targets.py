@@ -217,6 +217,8 @@ def test_no_architectures(copy):
     fixture = copy("llama-ct")
     fixture.config["architectures"] = []
     assert_refused_by("vLLM", VLLM, fixture, "engine-refuses", "config.json")
+    fixture.config["model_type"] = "gemma2"
+    assert "engine-refuses" not in errors(fixture, VLLM)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,9 @@ def architectures(context: StructureContext) -> Findings:
     checkpoint = context.checkpoint
     if checkpoint.params is not None or checkpoint.is_draft or "model_type" not in checkpoint.config:
         return
-    engines = [engine for engine in context.engines if engine.without_architectures]
+    model_type = str(checkpoint.config["model_type"])
+    needing = (each for each in context.engines if model_type not in each.needs_no_architectures)
+    engines = [engine for engine in needing if engine.without_architectures]
     if engines and not checkpoint.config.get("architectures"):
         effects = ", and ".join(f"{each.title} {each.version} {each.without_architectures}" for each in engines)
         hint = 'Add "architectures", as the source model has it.'
