@@ -16,7 +16,7 @@ from layerproof.stages.engine.replies import DryLoad, RankLoad
 INPUT_SCALE = re.compile(r"input_(global_)?scale(_2|_ub)?$")
 # vLLM has defaults for the KV cache's scales, and makes room for input scales that a weight-only kernel never reads.
 OPTIONAL = re.compile(rf"[._]([qkv]|kv|prob|output)_(scale|zero_point)$|{INPUT_SCALE.pattern}")
-REBUILT = re.compile(r"rotary_emb\.|\.(inv_freq|position_ids|masked_bias)$")
+REBUILT = re.compile(r"rotary_emb\.|\.(inv_freq|position_ids|masked_bias|original_shape)$")
 
 PARAMETER_NOT_LOADED = Rule(
     "parameter-not-loaded",

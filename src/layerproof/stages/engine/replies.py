@@ -36,7 +36,7 @@ class DryLoad(BaseModel):
     model: str = ""
     quantization: str | None = None  # the method that vLLM chose
     generates: bool = True
-    ranks: list[RankLoad] = []  # those that loaded
+    ranks: list[RankLoad] = []  # in order, once all have loaded
     error: LoadError | None = None
     rank: int = 0  # that was being played at the error
     tensor: str | None = None  # that was being loaded at the error

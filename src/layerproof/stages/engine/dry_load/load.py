@@ -26,18 +26,27 @@ gc.freeze()
 
 def dry_load(request: dict[str, Any], reply: dict[str, Any]) -> None:
     """Notes in `reply` each step that it reaches, since any of them may raise."""
-    reply["ranks"], loaded = [], set[str]()
-    for rank in request["ranks"]:
+    records: dict[int, dict[str, Any]] = {}
+    loaded = set[str]()
+
+    def play(rank: int) -> set[str]:
+        """Returns the tensors that no earlier rank took."""
         try:
-            record = _load_rank(request, rank, loaded, reply)
+            records[rank] = _load_rank(request, rank, loaded, reply)
         except Exception:
             if not loaded or reply["step"] != "load":
                 raise
-            record = _load_rank(request, rank, set(), reply)  # it may have missed the experts that it was spared
-        reply["ranks"].append(record)
-        loaded.update(name for parameter in record["parameters"] for name in parameter["sources"])
+            records[rank] = _load_rank(request, rank, set(), reply)  # it may have missed the experts that it was spared
+        new = {name for parameter in records[rank]["parameters"] for name in parameter["sources"]} - loaded
+        loaded.update(new)
         gc.collect()
-    reply["step"] = "done"
+        return new
+
+    _, *later = [bool(play(rank)) for rank in request["ranks"]]
+    if any(later):  # whole tensors are dealt out, such as the parts of a table, so the other ranks have their own too
+        for rank in sorted({*range(request["tp"])} - records.keys()):
+            play(rank)
+    reply.update(step="done", ranks=[records[rank] for rank in sorted(records)])
 
 
 def _load_rank(request: dict[str, Any], rank: int, loaded: set[str], reply: dict[str, Any]) -> dict[str, Any]:
