@@ -145,3 +145,13 @@ def test_weights_that_were_not_read_are_neither_changed_nor_the_same():
 def test_another_source_is_reported():
     before, after = (report_of(stage("structure"), source=source) for source in (None, ModelIdentity(id="/bf16")))
     assert changes(before, after) == ["changed | source | from none to /bf16"]
+
+
+def test_a_setting_that_an_earlier_release_lacked_is_no_change_but_a_regraded_rule_is():
+    before = report_of(stage("structure"), settings={"quality": {"max_kl": 1}, "rules": {}})
+    settings = {"quality": {"max_kl": 2, "advice": False}, "rules": {"dead-expert": "ignore"}}
+    changes = compare(before, report_of(stage("structure"), settings=settings)).items
+    assert {change.what for change in changes if "setting" in change.what} == {
+        "setting quality.max_kl",
+        "setting rules.dead-expert",
+    }

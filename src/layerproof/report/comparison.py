@@ -119,7 +119,9 @@ def _inputs(before: Report, after: Report) -> Iterator[Change]:
         {f"setting {key}": value for key, value in flattened(run.settings) if key not in _UNCOMPARED_SETTINGS}
         for run in (before, after)
     )
-    yield from _differences(old_settings, new_settings)
+    # Only a rule's grade comes and goes. Any other setting that a run lacks was not in its release.
+    unshared = {key for key in old_settings.keys() ^ new_settings.keys() if not key.startswith("setting rules.")}
+    yield from (change for change in _differences(old_settings, new_settings) if change.what not in unshared)
 
 
 def same_model(old: ModelIdentity | None, new: ModelIdentity | None) -> bool:
