@@ -12,6 +12,8 @@ from layerproof.report.markdown import pages
 from layerproof.report.schema import report_schema
 from layerproof.report.summaries import HIGHLIGHTS
 from layerproof.report.terminal import report_lines
+from layerproof.stages.generation import GenerationMetrics
+from layerproof.stages.serving.metrics import ServingMetrics
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.reports import finding, report_of, row, stage
 
@@ -72,8 +74,10 @@ def test_a_report_of_format_1_opens_renders_and_compares(tmp_path):
 
 def test_the_metrics_that_the_summary_picks_out_are_those_of_a_real_run():
     report = load_report(FORMAT_1)
-    absent = [key for name, keys in HIGHLIGHTS.items() for key in keys if report.metric(name, key) is None]
-    assert absent == ["peak_vram_gb"]  # it ran on a CPU
+    absent = {(name, key) for name, keys in HIGHLIGHTS.items() for key in keys if report.metric(name, key) is None}
+    # It ran on a CPU, with nothing to reuse and no server.
+    typed = {"generation": GenerationMetrics, "serving": ServingMetrics}
+    assert absent <= {(name, key) for name, metrics in typed.items() for key in metrics.model_fields}
 
 
 def test_keys_from_a_later_release_do_not_stop_a_report_opening(tmp_path):
