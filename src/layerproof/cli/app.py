@@ -84,7 +84,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    command_started.set(time.monotonic() - time.process_time())  # so far, it has done nothing but import
+    command_started.set(time.monotonic() - time.thread_time())  # so far, it has done nothing but import
     with infrequent_gc():
         code = run()
     gc.freeze()  # or Python would look through all that the run made, on its way out

@@ -1,5 +1,6 @@
 """Measures one layer in a device's worker, or takes the result from the cache if the same bytes were measured."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -54,11 +55,12 @@ def measure_layer(job: LayerJob, settings: Settings) -> LayerResult:
     seen = cache_key("projections seen", inputs, kernel_ref, [sample_hash(layout) for layout in layouts])
     may_reuse = settings.kernels.reuse or kernel_ref is None
     digests = _hash_first(job, layouts) if may_reuse and recall(seen, _Seen) else None
+    pickled, environment = _pickled(job, layouts), surroundings()  # here, so that no device waits for them
     with lease(settings.device) as worker:
         kernel, why_not = _kernel_for(job, settings, worker)
-        key = partial(cache_key, "projections", inputs, kernel and (kernel, surroundings()), worker.device.kind)
+        key = partial(cache_key, "projections", inputs, kernel and (kernel, environment), worker.device.kind)
         reused = recall(key(digests), LayerResult) if digests else None
-        result = reused or _measure(job, layouts, settings, worker, kernel)
+        result = reused or _measure(job, pickled, settings, worker, kernel)
     if job.digest and result.digest and result.digest != job.digest:
         raise TransientError(f"{job.module} changed on disk after it was sharded.")
     if not reused:
@@ -79,6 +81,12 @@ class _Seen(BaseModel):
 def _hash_first(job: LayerJob, layouts: Sequence[Layout]) -> list[str]:
     own, *theirs = layouts
     return [job.digest or transfer(own), *map(transfer, theirs)]
+
+
+def _pickled(job: LayerJob, layouts: Sequence[Layout]) -> bytes:
+    """The layouts have the job's lists of tensors too, and those take long to send."""
+    bare = replace(job, tensors=[], source_modules={module: [] for module in job.source_modules})
+    return pickle.dumps((bare, layouts))
 
 
 def _pairing(job: LayerJob) -> object:
@@ -116,13 +124,12 @@ def _identify(device: torch.device, settings: KernelSettings) -> KernelIdentity:
 
 
 def _measure(
-    job: LayerJob, layouts: Sequence[Layout], settings: Settings, worker: Worker, kernel: KernelIdentity | None
+    job: LayerJob, pickled: bytes, settings: Settings, worker: Worker, kernel: KernelIdentity | None
 ) -> LayerResult:
     """If the pass breaks with the kernel and not without it, the kernel is at fault and the layer is still judged."""
-    timeout = settings.kernels.timeout_seconds + sum(layout.size for layout in layouts) / SLOWEST_STORAGE
-    # The layouts have these tensors too, and they take long to send.
-    job = replace(job, tensors=[], source_modules={module: [] for module in job.source_modules})
-    call = partial(worker.call, _measure_and_hash, job, layouts, settings, timeout=timeout)
+    size = sum(tensor.length for tensors in (job.tensors, *job.source_modules.values()) for tensor in tensors)
+    timeout = settings.kernels.timeout_seconds + size / SLOWEST_STORAGE
+    call = partial(worker.call, _measure_and_hash, pickled, settings, timeout=timeout)
 
     def run(ref: str | None) -> LayerResult:
         try:
@@ -153,9 +160,8 @@ def _measure(
     return result
 
 
-def _measure_and_hash(
-    device: torch.device, job: LayerJob, layouts: Sequence[Layout], settings: Settings, kernel_ref: str | None
-) -> LayerResult:
+def _measure_and_hash(device: torch.device, pickled: bytes, settings: Settings, kernel_ref: str | None) -> LayerResult:
+    job, layouts = pickle.loads(pickled)
     reader, trusted = HashingReader(device, layouts), tuple(settings.kernels.trusted_repos)
     result = measure_on_device(device, job, settings.projections, kernel_ref, trusted, reader)
     result.digest, *theirs = reader.digests()

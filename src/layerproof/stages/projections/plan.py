@@ -50,8 +50,10 @@ def plan_layers(
 ) -> ProjectionsPlan:
     """`matching` is the one made from the headers, if any was. It cannot say which experts pruning kept."""
     reader = reader_for(torch.device("cpu"))
-    if not (source and matching) or matching.pruned_routers:
-        matching = source and match(checkpoint, source, functools.partial(kept_experts, reader))
+    if source is None:
+        matching = None
+    elif matching is None or matching.pruned_routers:
+        matching = match(checkpoint, source, functools.partial(kept_experts, reader))
     if source and matching and by_headers(checkpoint, source, matching):  # which the structure stage reports
         matching = None
     pairs, columns = (matching.pairs, matching.columns) if matching else ({}, {})
