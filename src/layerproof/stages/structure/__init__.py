@@ -93,7 +93,7 @@ class StructureMetrics(Metrics, frozen=True):
 def run(context: Context) -> tuple[Outcome, Context]:
     checkpoint, source = context.checkpoint, context.source
     assert checkpoint is not None
-    matching = source and match(checkpoint, source)
+    matching = match(checkpoint, source) if source else None
     return check_structure(checkpoint, context.settings, source, matching), replace(context, matching=matching)
 
 
