@@ -36,18 +36,20 @@ def only_finding(outcome):
     return finding
 
 
+@pytest.fixture(scope="class")
+def model(tmp_path_factory):
+    folder = copy_of(MODEL.name, tmp_path_factory.mktemp("served"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="class")
+def url(model):
+    with served(model, "--api-key", KEY) as url:
+        yield url
+
+
 class TestWeightsOnly:
-    @pytest.fixture(scope="class")
-    def model(self, tmp_path_factory):
-        folder = copy_of(MODEL.name, tmp_path_factory.mktemp("served"))
-        (folder / "chat_template.jinja").write_text(TEMPLATE)
-        return folder
-
-    @pytest.fixture(scope="class")
-    def url(self, model):
-        with served(model, "--api-key", KEY) as url:
-            yield url
-
     @pytest.fixture(autouse=True)
     def key(self, monkeypatch):
         monkeypatch.setenv(KEY_VARIABLE, KEY)
