@@ -51,12 +51,13 @@ def compressed_tensors(fixture):
     ("name", "plant", "bf16"),
     [
         ("llama-modelopt", dense_modelopt, []),
-        ("qwen3-moe-modelopt", moe_modelopt, ["model.layers.0.mlp.experts"]),
+        ("qwen3-moe-modelopt", moe_modelopt, ["model.layers.0.self_attn"]),
         ("llama-ct", compressed_tensors, ["model.layers.0.mlp.up_proj"]),
     ],
     ids=["dense", "moe", "compressed-tensors"],
 )
 def test_vllm_serves_the_copy_of_what_it_refuses(name, plant, bf16, tmp_path):
+    """Routed experts stay quantised: vLLM has no kernel for unquantised ones in its build for the tests."""
     fixture = fixture_of(name, tmp_path)
     rules = plant(fixture)
     fixture.write()
