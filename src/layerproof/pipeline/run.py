@@ -24,6 +24,7 @@ from layerproof.settings import Settings
 from layerproof.sources import locate, require_unchanged
 from layerproof.sources.protocol import ChangedError
 from layerproof.stages.context import Context, StageFunction
+from layerproof.stages.engine.repeats import told_once
 from layerproof.stages.structure.source_tensors import WRONG_SOURCE
 from layerproof.store.cache import library_versions
 from layerproof.store.digests import identity
@@ -91,6 +92,7 @@ class Run:
             settings=self.settings.model_dump(mode="json"),
             seconds=time.monotonic() - self._started,
         )
+        report.findings = told_once(report.findings)
         report.not_checked += [*not_checked, *unconfirmed]
         if (request := results.context.request) and request.base_model:
             report.not_checked = _naming_base_model(report.not_checked, request.base_model)

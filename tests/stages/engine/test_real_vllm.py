@@ -4,12 +4,17 @@ import pytest
 import torch
 
 from benchmarks import engine_survey
+from layerproof.checkpoint.opening import open_folder
+from layerproof.core.stages import Stage
 from layerproof.pipeline.commands import inspect
+from layerproof.selftest.faults import targets as faults
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from layerproof.stages.engine import ask
 from layerproof.stages.engine.process import Vllm
+from layerproof.stages.engine.repeats import told_once
 from layerproof.stages.fetch import open_headers, resolve
+from layerproof.stages.structure import check_structure
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.vllm import NEEDS_VLLM, VLLM
 
@@ -46,6 +51,7 @@ def named(outcome):
         ("qwen3-moe-ct", "vllm:h100:tp2,vllm:b200:tp2:ep"),
         ("qwen3-moe-modelopt", "vllm:b200:tp2,vllm:h100:tp4:ep"),
         ("qwen3-moe-bf16", "vllm:h100:tp2,vllm:h100:tp2:ep"),
+        ("../exports/llama-ct-quip", "vllm:h100:tp1"),
         ("llama-ct-mixed", "vllm:h100:tp1"),
         ("llama-modelopt-fp8kv", "vllm:b200:tp1"),
     ],
@@ -116,6 +122,40 @@ def test_a_refusal_is_told_in_vllms_words_with_the_tensor(asked, moe):
     [finding] = asked(moe).findings
     assert (finding.rule, finding.tensors) == ("loader-refuses", [stray])
     assert "There is no module or parameter named" in finding.message
+
+
+def scale_lost(fixture):
+    del fixture.tensors[f"{fixture.site('experts.up_proj')}.weight_scale"]
+
+
+def members_excluded_by_globs(fixture):
+    for leaf in ("q_proj", "k_proj", "v_proj"):
+        fixture.dequantise(fixture.site(leaf))
+        fixture.exclude(fixture.site(leaf).replace("model.layers", "*"))
+
+
+def no_producer(fixture):
+    del fixture.config["quantization_config"], fixture.quant_config["producer"]
+
+
+@pytest.mark.parametrize(
+    ("plant", "target", "rule"),
+    [
+        (scale_lost, "vllm:h100", "missing-scale"),
+        (members_excluded_by_globs, "vllm:h100", "exclusion-misread"),
+        (no_producer, "vllm:h100", "engine-refuses"),
+        (faults.no_architectures.plant, "vllm:h100", "engine-refuses"),
+        (faults.tied_head_not_excluded.plant, "vllm:h100", "plain-layer-declared-quantised"),
+        (faults.awq_for_vllm.plant, "vllm:h100", "engine-refuses"),
+        (lambda fixture: None, "vllm:h100:tp3", "tensor-parallel-misfit"),
+    ],
+)
+def test_a_fault_that_our_rule_sees_too_is_one_error(asked, moe, plant, target, rule):
+    plant(moe)
+    theirs = [finding.model_copy(update={"stage": Stage.ENGINE}) for finding in asked(moe, target).findings]
+    ours = check_structure(open_folder(moe.folder), Settings(targets=target)).findings
+    [error] = (finding for finding in told_once([*ours, *theirs]) if finding.severity == "error")
+    assert (error.stage, rule in error.message) == (Stage.ENGINE, True)
 
 
 def test_a_refusal_of_the_config_names_the_target(asked):

@@ -270,6 +270,30 @@ def test_a_load_that_drops_a_tensor_overrules_only_the_rule_on_strays(replying, 
     assert graded >= {("stray-tensor", "info"), ("tensor-dropped", "warning"), ("engine-refuses", "error")}
 
 
+def test_two_faults_stay_two_errors(replying, tmp_path):
+    model = Fixture(MODEL, tmp_path / "model", End.LAST)
+    model.multiply(model.site("k_proj"), model.global_scale, 2)
+    del model.tensors[f"{model.site('o_proj')}.weight_scale"]
+    model.write()
+    refused = {"step": "load", "error": raised("ValueError", "No."), "tensor": f"{model.site('k_proj')}.weight"}
+    findings = replying(refused, model.folder).findings
+    errors = {finding.rule for finding in findings if finding.severity == "error"}
+    assert errors == {"fused-scale-mismatch", "missing-scale", "loader-refuses"}
+
+
+@pytest.mark.parametrize(("grade", "expected"), [("error", "loader-refuses"), ("warning", "stray-tensor")])
+def test_a_fault_that_both_see_is_one_error_with_all_its_tensors(replying, tmp_path, grade, expected):
+    model = Fixture(MODEL, tmp_path / "model", End.LAST)
+    strays = [f"{name}.weight_quantizer._amax" for name in model.sites("o_proj")]
+    model.tensors |= {name: torch.ones(()) for name in strays}
+    model.write()
+    refused = {"step": "load", "error": raised("ValueError", "No."), "tensor": strays[0]}
+    report = replying(refused, model.folder, targets="vllm:h100", rules={"loader-refuses": grade})
+    [error] = (finding for finding in report.findings if finding.severity == "error")
+    assert (error.rule, error.tensors, error.count) == (expected, strays, len(strays))
+    assert "a quantiser's own state" in error.message and "Remove the tensor" in error.hint
+
+
 def test_a_draft_model_is_not_asked_about(replying, tmp_path):
     model = Fixture(CHECKPOINTS / "llama-ct", tmp_path / "model", End.LAST)
     model.config["architectures"] = ["LlamaForCausalLMEagle3"]

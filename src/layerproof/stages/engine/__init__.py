@@ -67,6 +67,7 @@ def ask(vllm: Vllm, checkpoint: Checkpoint | None, targets: Sequence[Target]) ->
                         not_checked.append(result)
             except CannotRunError as error:
                 failures.append(f"as {target}, {error}")
+    speaks_for_all_targets = bool(targets) and not (others or failures)
     return Outcome(
         findings=list(findings.values()),
         not_checked=not_checked,
@@ -76,7 +77,7 @@ def ask(vllm: Vllm, checkpoint: Checkpoint | None, targets: Sequence[Target]) ->
             model_class=max((load.model for load in loads.values()), default=""),
             loaded_as=[str(target) for target, load in loads.items() if load.step == "done"],
         ),
-        overrules=_overruled(findings.values()) if targets and not (others or failures) else [],
+        overrules=_overruled(findings.values()) if speaks_for_all_targets else [],
     )
 
 

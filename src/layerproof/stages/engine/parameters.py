@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from layerproof.checkpoint.description import Checkpoint
+from layerproof.checkpoint.recipe import declared_transforms
 from layerproof.core.findings import Finding, NotChecked, Rule, Violation
 from layerproof.engines.engine import FUSED_GROUPS
 from layerproof.formats.grouping import owner_of
@@ -27,6 +28,7 @@ PARAMETER_NOT_LOADED = Rule(
 
 
 def unwritten_parameters(checkpoint: Checkpoint, load: DryLoad, target: Target) -> Iterator[Finding | NotChecked]:
+    """Names the checkpoint's absent tensor where the parameter's other sources show which it is."""
     sources = defaultdict[str, set[str]](set)
     for parameter in (each for rank in load.ranks for each in rank.parameters):
         sources[parameter.name].update(parameter.sources)
@@ -81,7 +83,7 @@ def _absent_experts(checkpoint: Checkpoint, given: Collection[str]) -> list[str]
 
 
 def _absent_members(checkpoint: Checkpoint, given: Collection[str]) -> list[str]:
-    """So should each projection of a fused group."""
+    """Each projection of a fused group should give the parameter the same tensor."""
     name = min(given)
     holder, _, leaf = (owner := owner_of(name)).rpartition(".")
     groups = ([f"{holder}.{member}" for member in members] for members in FUSED_GROUPS if leaf in members)
@@ -90,6 +92,7 @@ def _absent_members(checkpoint: Checkpoint, given: Collection[str]) -> list[str]
 
 
 def _lacks_a_member(given: Collection[str]) -> bool:
+    """Whether only some projections of a fused group wrote to the parameter."""
     written = {role_of(owner_of(name)).leaf for name in given}
     return any(written < set(members) for members in FUSED_GROUPS)
 
@@ -104,14 +107,19 @@ TENSOR_DROPPED = Rule(
 
 
 def dropped_tensors(checkpoint: Checkpoint, load: DryLoad) -> Iterator[Finding]:
-    """A draft head is loaded only for speculative decoding, and a tied head never."""
+    """A draft head is loaded only for speculative decoding, and a tied head never.
+
+    A rotation's matrix goes into a table that the layers share, where the script cannot follow it.
+    """
+    rotations = tuple(f".{group}_{location}.weight" for group, location in declared_transforms(checkpoint))
     architecture = Architecture(checkpoint.text_config)
     drafts = range(architecture.layers, architecture.layers + architecture.possible_mtp_layers)
 
     def is_expected(name: str) -> bool:
         role = role_of(owner_of(name))
         is_draft = "mtp" in name or (role.stack == "layers" and role.layer in drafts)
-        return is_draft or role.part == "lm_head" or bool(OPTIONAL.search(name) or REBUILT.search(name))
+        is_optional = bool(OPTIONAL.search(name) or REBUILT.search(name))
+        return is_draft or is_optional or role.part == "lm_head" or name.endswith(rotations)
 
     used = [{*rank.otherwise_used, *(name for each in rank.parameters for name in each.sources)} for rank in load.ranks]
     dropped = sorted(set(checkpoint.tensors).difference(*used), key=natural_order)

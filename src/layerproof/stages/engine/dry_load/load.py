@@ -42,8 +42,8 @@ def dry_load(request: dict[str, Any], reply: dict[str, Any]) -> None:
         gc.collect()
         return new
 
-    _, *later = [bool(play(rank)) for rank in request["ranks"]]
-    if any(later):  # whole tensors are dealt out, such as the parts of a table, so the other ranks have their own too
+    took_new_tensors = [bool(play(rank)) for rank in request["ranks"]]
+    if any(took_new_tensors[1:]):  # whole tensors are dealt out, as a table's parts are, so every rank has its own
         for rank in sorted({*range(request["tp"])} - records.keys()):
             play(rank)
     reply.update(step="done", ranks=[records[rank] for rank in sorted(records)])
