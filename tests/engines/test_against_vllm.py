@@ -31,7 +31,7 @@ MLA = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "q_lo
 FAMILIES = {
     **{family: {} for family in ("gemma3_text", "mixtral", "glm4_moe", "qwen2_moe", "phi3", "cohere2")},
     **dict.fromkeys(("qwen3", "gemma2", "mistral", "qwen2"), HEAD),
-    "deepseek_v3": ROUTED | MLA | {"topk_method": "noaux_tc"},
+    "deepseek_v3": ROUTED | MLA | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "olmoe": MOE | {"num_experts": 4},
 }
 

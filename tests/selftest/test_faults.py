@@ -9,7 +9,7 @@ from layerproof.selftest.faults import FAULTS, source
 from layerproof.selftest.fixture import End, Fixture, NoSiteError
 from layerproof.settings import Settings
 from layerproof.stages.structure import check_structure
-from tests.support.checkpoints import CHECKPOINTS, source_of
+from tests.support.checkpoints import CHECKPOINTS, declare_routing, source_of
 
 FAMILIES = ("llama", "qwen3-moe", "deepseek-v3")
 NEED_THE_WEIGHTS = [fault for fault in FAULTS if fault.area in ("values", "source")]
@@ -25,6 +25,8 @@ def planted(fault, parent, families, producer, end):
     for family in families:
         name = f"{family}-{producer}"
         fixture = Fixture(CHECKPOINTS / name, parent / f"{name}-{end.name}" / "model", end)
+        if fault.target:
+            declare_routing(fixture)
         try:
             culprit = fault.plant_in(fixture)
         except NoSiteError:

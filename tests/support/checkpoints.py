@@ -17,3 +17,10 @@ def source_of(name):
 def copy_of(name, parent):
     """A copy that a test may damage."""
     return Path(shutil.copytree(CHECKPOINTS / name, parent / name))
+
+
+def declare_routing(fixture):
+    """A DeepSeek-V3 config that transformers made lacks these keys of the published one, and vLLM needs them."""
+    if fixture.config["model_type"] == "deepseek_v3":
+        fixture.config |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    return fixture

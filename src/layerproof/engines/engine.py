@@ -22,7 +22,7 @@ FUSED_GROUPS = {
 # What an engine reads for a module whose members the config treats differently. It then refuses to start.
 DIVIDED = Scheme(Format.UNSUPPORTED, algorithm="several schemes")
 
-Spellings = tuple[str, ...]  # of one name
+Spellings = tuple[str, ...]  # the names by which a config may list one module or weight
 
 
 class ModuleKind(Enum):
@@ -36,6 +36,8 @@ class ModuleKind(Enum):
 
 
 class Module(NamedTuple):
+    """What an engine builds as one layer, and so gives one scheme. It may hold many of the checkpoint's weights."""
+
     kind: ModuleKind
     names: Spellings  # such as model.layers.0.self_attn.qkv_proj, or model.layers.0.mlp.experts
     members: tuple[Spellings, ...]  # the projections of a fused group or of the first expert; else none
@@ -71,19 +73,21 @@ class Engine:
     version: str  # the one that these rules describe
 
     # Its loader.
-    readers: Mapping[Dialect, ConfigReader] = field(
-        default_factory=dict
-    )  # it follows any other dialect as that is meant
-    never_quantises: Callable[[Module, Scheme], bool] = lambda module, scheme: False  # though it is declared so
+    # A config in a dialect that has no reader here is followed as its quantiser meant it.
+    readers: Mapping[Dialect, ConfigReader] = field(default_factory=dict)
+    # Whether it builds a module plain even where the config declares it in this scheme.
+    never_quantises: Callable[[Module, Scheme], bool] = lambda module, scheme: False
     refused_algorithms: frozenset[str] = frozenset()  # values of ModelOpt's quant_algo
     refused_in_nvfp4: frozenset[str] = frozenset()  # projections, by the last part of their names
-    # Its objections to the quantisation config that it goes by, given also as written and with the model_type.
-    # Each reads on from "does not load".
+    # Why it refuses a quantisation config, given the config as parsed, the config as written and the model_type.
+    # Each reason reads on from "does not load".
     config_refusals: Callable[[Declaration, Mapping[str, Any], str], Iterable[str]] = lambda *_: ()
     without_architectures: str = ""  # what it does with a config.json that has none, reading on from its name
     needs_no_architectures: frozenset[str] = frozenset()  # model types that it serves all the same
     # Whether it stops at a tensor for which it has no parameter, given the tensor's name and the model_type.
     refuses_stray: Callable[[str, str], bool] = lambda tensor, model_type: False
+    # The keys and values that it needs, and does not find, in the config of a model whose routers have a bias.
+    routing_keys_lacking: Callable[[Mapping[str, Any]], Mapping[str, str]] = lambda config: {}
     own_configs: frozenset[str] = frozenset()  # model types whose config it does not leave to transformers' class
     unties_stored_head: bool = False  # it uses a stored lm_head even if the config ties it to the embedding
     loads_nvfp4: Mapping[Dialect, bool] = field(default_factory=dict)  # of a dialect that is left out, it is not known

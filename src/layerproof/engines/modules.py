@@ -34,10 +34,9 @@ class Modules:
                 self._experts[role.stack, role.layer] = self._of_experts(name, role)
             return self._experts[role.stack, role.layer]
         kind = self._kind(role)
-        for leaves, fused in (
-            FUSED_GROUPS.items() if kind is ModuleKind.LINEAR and "cross_attn" not in role.part else ()
-        ):
-            if role.leaf in leaves and len(members := self._siblings(role, leaves)) > 1:
+        may_be_fused = kind is ModuleKind.LINEAR and "cross_attn" not in role.part
+        for leaves, fused in FUSED_GROUPS.items():
+            if may_be_fused and role.leaf in leaves and len(members := self._siblings(role, leaves)) > 1:
                 names = tuple(dict.fromkeys(f"{each.rpartition('.')[0]}.{fused}" for each in members[0]))
                 return self._module(kind, name, role, names, members)
         return self._module(kind, name, role, self._spellings(name, role))
@@ -91,5 +90,6 @@ def spellings(name: str, role: Role) -> list[str]:
 
 
 def _usual(role: Role) -> str:
+    """The name as transformers has it, without `model.`."""
     part = role.part if role.expert is None else role.part.replace("experts", f"experts.{role.expert}", 1)
     return part if role.layer is None else f"layers.{role.layer}.{part}"

@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from layerproof.engines.engine import DIVIDED, Module, ModuleKind
 from layerproof.formats.declaration import PLAIN, Declaration, Scheme
 
+# What the target `Linear` reaches. The head's class is ParallelLMHead.
+LINEAR_BY_CLASS = (ModuleKind.LINEAR, ModuleKind.ROUTER, ModuleKind.COMPRESSOR)
+
 
 def all_or_none(module: Module, is_listed: Callable[[Sequence[str]], bool]) -> bool | None:
     """Whether a list has a module's own name, or all members of a fused group. None if it has only some of them."""
@@ -20,6 +23,7 @@ def read_compressed_tensors(
     """A target may be a module's name, its members' names or a part of its class's."""
 
     def named(names: Sequence[str]) -> list[Scheme | None]:
+        """The scheme of each group whose targets have one of these names. The first one counts."""
         return [scheme for targets, scheme in declaration.groups if targets.matches_regex(names)]
 
     if module.kind is ModuleKind.EXPERTS:  # the first expert speaks for them all
@@ -29,7 +33,5 @@ def read_compressed_tensors(
         return PLAIN if ignored else DIVIDED
     members = [named(member) for member in module.members]
     by_members = members[0] if members and all(members) else []
-    by_class = (
-        declaration.default if module.kind in (ModuleKind.LINEAR, ModuleKind.ROUTER, ModuleKind.COMPRESSOR) else PLAIN
-    )
+    by_class = declaration.default if module.kind in LINEAR_BY_CLASS else PLAIN
     return [*named(module.names), *by_members, by_class][0]

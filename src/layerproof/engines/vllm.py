@@ -18,7 +18,8 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These are all model types. transformers has a config class for each of the first, but vLLM uses its own or mends it.
+# Sets of model types.
+# transformers has a config class for each of these, but vLLM uses its own or mends it.
 OWN_CONFIGS = _words("""
     bailing_hybrid beam dory dots3_note gemma4_text hy_v4 hy_v4_vl inkling_mm_model kimi_linear laguna lfm3 lfm3_vl
     minicpm5_moe muse_spark muse_spark_text nemo_speechlm qwen2_5_omni qwen3_asr qwen3_omni_moe""")
@@ -34,6 +35,7 @@ PLAIN_HEADS = _words("""
     alice_ai bloom cohere cohere2 cohere2_moe dory falcon_h1 gemma2 gemma3n_text gpt_oss mamba2 opt qwen3_next
     step3_text zamba2 zaya""")
 PLAIN_TIED_HEADS = PLAIN_HEADS | _words("domyn_edge qwen3_5_text qwen3_5_moe_text")
+ROUTED_AS_DEEPSEEK_V3 = _words("deepseek_v3 deepseek_v32 glm_moe_dsa kimi_k2")
 NEED_AN_EXPERT_PER_RANK = _words("""
     cohere2_moe ernie4_5_moe exaone_moe lfm2_moe minimax_m2 qwen3_5_moe_text qwen3_moe qwen3_next qwen3_vl_moe_text""")
 
@@ -66,6 +68,8 @@ def _without_last_stars(listed: NameList) -> NameList:
 
 
 def _as_mapped(module: Module) -> Module:
+    """With the names that vLLM's mapper lets a config use too."""
+
     def either_way(names: Spellings) -> Spellings:
         return (*names, names[0].removeprefix("model.") if names[0].startswith("model.") else f"model.{names[0]}")
 
@@ -90,6 +94,7 @@ def _never_quantises(module: Module, scheme: Scheme) -> bool:
 
 
 def _list_key(declaration: Declaration) -> str:
+    """The one key of ModelOpt's from which it takes the exclusions."""
     return "ignore" if "ignore" in declaration.lists and not declaration.is_nested else "exclude_modules"
 
 
@@ -133,7 +138,7 @@ def _read_compressed_tensors(declaration: Declaration, module: Module) -> Scheme
 def _config_refusals(declaration: Declaration, written: Mapping[str, Any], model_type: str) -> Iterator[str]:
     if declaration.dialect is Dialect.COMPRESSED_TENSORS and written.get("ignore", []) is None:
         yield f"a {declaration.file} whose ignore is null"
-    if declaration.dialect is not Dialect.MODELOPT or model_type.startswith("inkling"):  # which reads it for itself
+    if declaration.dialect is not Dialect.MODELOPT or model_type.startswith("inkling"):  # it has a reader of its own
         return
     file = f"{'an' if declaration.file == QUANT_CONFIG else 'a'} {declaration.file}"
     table, algorithm = written["quantization"] if declaration.is_nested else written, declaration.algorithm
@@ -151,6 +156,14 @@ def _config_refusals(declaration: Declaration, written: Mapping[str, Any], model
         yield f"{file} whose quantisation config has no quant_method"
     if table.get(key := _list_key(declaration), []) is None:
         yield f"{file} whose {key} is null"
+
+
+def _routing_keys_lacking(config: Mapping[str, Any]) -> dict[str, str]:
+    """One class serves these and DeepSeek-V2, and its defaults are V2's."""
+    if str(config.get("model_type")) not in ROUTED_AS_DEEPSEEK_V3:
+        return {}
+    lacking = {} if config.get("topk_method") == "noaux_tc" else {"topk_method": "noaux_tc"}
+    return lacking if "scoring_func" in config else lacking | {"scoring_func": "sigmoid"}
 
 
 def _refuses_stray(tensor: str, model_type: str) -> bool:
@@ -180,6 +193,7 @@ VLLM = Engine(
     without_architectures="loads it as an embedding model, which generates nothing",
     needs_no_architectures=frozenset({"gemma2"}),  # it takes Gemma2Model to mean Gemma2ForCausalLM
     refuses_stray=_refuses_stray,
+    routing_keys_lacking=_routing_keys_lacking,
     own_configs=OWN_CONFIGS,
     unties_stored_head=True,
     loads_nvfp4={

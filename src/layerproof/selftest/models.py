@@ -77,6 +77,8 @@ def _moe() -> tuple[dict[str, Any], TensorShapes]:
         "first_k_dense_replace": 0,
         "n_routed_experts": EXPERTS,
         "n_shared_experts": 1,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
         "moe_intermediate_size": EXPERT_WIDTH,
         "q_lora_rank": RANK,
         "kv_lora_rank": RANK,

@@ -8,7 +8,7 @@ from layerproof.selftest.faults import dialects
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from layerproof.stages.structure import check_structure
-from tests.support.checkpoints import CHECKPOINTS
+from tests.support.checkpoints import CHECKPOINTS, declare_routing
 
 VLLM, SGLANG = "vllm:h100", "sglang:h100"
 LAYER = "model.layers.1"
@@ -16,7 +16,7 @@ LAYER = "model.layers.1"
 
 @pytest.fixture
 def copy(tmp_path):
-    return lambda name: Fixture(CHECKPOINTS / name, tmp_path / "model", End.LAST)
+    return lambda name: declare_routing(Fixture(CHECKPOINTS / name, tmp_path / "model", End.LAST))
 
 
 def findings_of(model, targets=()):
@@ -144,6 +144,15 @@ def test_only_some_families_quantise_a_router_that_is_not_excluded(copy, model):
     assert ("engine-refuses" in errors(fixture, VLLM)) == model.startswith("deepseek")
 
 
+@pytest.mark.parametrize(("rows_of_scales", "is_fault"), [(6, False), (8, False), (12, True)])
+def test_the_tiles_of_fp8_keys_may_start_afresh_at_each_head(copy, rows_of_scales, is_fault):
+    dialects.in_block_fp8(fixture := copy("llama-ct"))
+    fixture.config["head_dim"] = 192
+    keys = torch.ones(4 * 192, 128).to(torch.float8_e4m3fn)
+    fixture.put(fixture.site("k_proj"), {"weight": keys, "weight_scale_inv": torch.ones(rows_of_scales, 1)})
+    assert ("format-mismatch" in errors(fixture, VLLM)) == is_fault
+
+
 def test_such_a_router_must_be_listed_under_block_fp8_too(copy):
     dialects.in_block_fp8(fixture := copy("qwen3-moe-ct"))
     listed, router = fixture.declarations[0]["modules_to_not_convert"], fixture.site("mlp.gate")
@@ -265,8 +274,36 @@ def test_sglang_takes_modelopts_nvfp4_for_w4a4(copy):
     assert findings_of(fixture, "sglang:b200") == []
 
 
-def test_layers_that_an_engine_takes_only_plain():
-    assert failing("deepseek-v3-ct") == {SGLANG}
+@pytest.mark.parametrize(("key", "value"), [("topk_method", None), ("topk_method", "greedy"), ("scoring_func", None)])
+def test_vllm_takes_deepseeks_routing_from_keys_that_transformers_does_without(copy, key, value):
+    fixture = copy("deepseek-v3-modelopt")
+    fixture.make_fit_for_sglang()
+    assert failing(fixture) == set()
+    del fixture.config[key]
+    fixture.config |= {key: value} if value else {}
+    [finding] = findings_of(fixture, VLLM)
+    assert (finding.rule, finding.severity, key in finding.message) == ("routing-not-declared", "error", True)
+    assert findings_of(fixture, SGLANG) == findings_of(fixture) == []
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "is_stray"),
+    [
+        ("llama-ct", {}, True),
+        ("llama-ct", {"architectures": ["OwnForCausalLM"]}, False),
+        ("qwen3-moe-ct", {}, False),
+    ],
+)
+def test_a_norm_in_every_layer_that_the_family_lacks_is_a_stray(copy, model, config, is_stray):
+    fixture = copy(model)
+    fixture.config |= config
+    for layer in range(fixture.config["num_hidden_layers"]):
+        fixture.tensors.setdefault(f"model.layers.{layer}.self_attn.q_norm.weight", torch.ones(16))
+    assert errors(fixture, VLLM) == ["stray-tensor"] * is_stray
+
+
+def test_layers_that_an_engine_takes_only_plain(copy):
+    assert failing(copy("deepseek-v3-ct")) == {SGLANG}
     [finding] = findings_of("deepseek-v4-modelopt", VLLM)
     assert finding.rule == "engine-refuses" and all("compressor" in name for name in finding.tensors)
 

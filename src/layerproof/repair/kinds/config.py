@@ -25,7 +25,13 @@ ABSENT = ("missing-weight", "missing-from-checkpoint")
 MAX_KEYS = 64  # each is tried by itself
 
 
-@mends("config-differs", "engine-refuses", *dict.fromkeys((*SURE_WARNINGS, *EITHER)), needs_measurements=True)
+@mends(
+    "config-differs",
+    "engine-refuses",
+    "routing-not-declared",
+    *dict.fromkeys((*SURE_WARNINGS, *EITHER)),
+    needs_measurements=True,
+)
 def keys(context: RepairContext, names: list[str]) -> Steps:
     """Takes every key that differs, then gives back each that the checks can do without."""
     if context.source is None and CONFIG not in names and not context.named_by("unexpected-layer", "tying-mismatch"):

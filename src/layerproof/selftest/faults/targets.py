@@ -6,7 +6,7 @@ from layerproof.checkpoint.description import CONFIG, QUANT_CONFIG
 from layerproof.formats.weight import Dialect
 from layerproof.selftest.fault import fault
 from layerproof.selftest.faults import scales
-from layerproof.selftest.fixture import Fixture
+from layerproof.selftest.fixture import Fixture, NoSiteError
 
 
 @fault("missing-input-scale", target="vllm:b200")
@@ -74,6 +74,13 @@ def input_scales_under_a_weights_only_config(fixture: Fixture) -> str:
 @fault("engine-refuses", target="vllm:h100")
 def no_architectures(fixture: Fixture) -> str:
     del fixture.config["architectures"]
+    return CONFIG
+
+
+@fault("routing-not-declared", target="vllm:h100")
+def router_bias_without_a_topk_method(fixture: Fixture) -> str:
+    if fixture.config.pop("topk_method", None) is None:
+        raise NoSiteError("topk_method")
     return CONFIG
 
 

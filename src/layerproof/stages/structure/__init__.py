@@ -32,6 +32,7 @@ from layerproof.stages.structure import (
     quantisation_status,
     rotations,
     router_bias,
+    routing,
     scales,
     shapes,
     siblings,
@@ -73,6 +74,7 @@ QUESTIONS = (
     quantisation_status,
     strays,
     targets,
+    routing,
     parallelism,
     rotations,
 )

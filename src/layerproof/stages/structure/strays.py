@@ -15,6 +15,8 @@ from layerproof.stages.structure.declarations import linear_layers
 QUANTISER_STATE = re.compile(r"(?<!_fake)_(quantizer|observer)\.|[._]amax$")
 # All that the well-known families have outside their layers.
 OUTER_PARTS = re.compile(r"(embed_tokens|\w*norm|lm_head|hc_head)\b")
+# These model types have no norm in a layer but those among their family's layer_parts.
+CLOSED_FAMILIES = ("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 READ_DIALECTS = (Dialect.MODELOPT, Dialect.COMPRESSED_TENSORS)
 
 STRAY_TENSOR = Rule(
@@ -51,6 +53,7 @@ def _strays(context: StructureContext) -> Iterator[tuple[str, str]]:
     told = {*(weight.name for weight in context.matching.unmatched), *context.matching.misshapen}
     outer = (name for name, role in context.roles.items() if role.layer is None and _is_bare_decoder(context))
     foreign = {name for name in outer if not OUTER_PARTS.match(context.roles[name].part)}
+    foreign |= _norms_of_another_family(context)
     for weight in context.weights:
         role = context.roles[weight.name]
         if weight.data is None or not (context.in_decoder(role) or role.layer is None) or context.is_mtp(role):
@@ -68,6 +71,19 @@ def _strays(context: StructureContext) -> Iterator[tuple[str, str]]:
                 yield name, "is no part of a linear layer in this format"
         elif weight.name in foreign and (context.targets or weight.name not in told):
             yield name, "is no part of this model"
+
+
+def _norms_of_another_family(context: StructureContext) -> set[str]:
+    """As when a Qwen3 is declared a Llama. One that only some layers have is left to the comparison of layers."""
+    if not (_is_bare_decoder(context) and context.schemes.modules.model_type in CLOSED_FAMILIES):
+        return set()
+    if not context.checkpoint.config["architectures"][0].lower().startswith(CLOSED_FAMILIES):
+        return set()  # it only borrows the model_type
+    own, by_part = context.architecture.family.layer_parts, dict[str, list[str]]()
+    for name, role in context.roles.items():
+        if role.part.endswith("norm") and role.part not in own and context.in_decoder(role):
+            by_part.setdefault(role.part, []).append(name)
+    return {name for names in by_part.values() if len(names) == context.architecture.layers for name in names}
 
 
 def _unused_input_scale(context: StructureContext, weight: Weight) -> str:
