@@ -11,6 +11,8 @@ from layerproof.core.findings import Rule
 def test_the_catalogue_has_exactly_the_rules_that_importing_the_stages_gives():
     imported = set()
     for module in pkgutil.walk_packages(stages.__path__, f"{stages.__name__}."):
+        if ".dry_load." in module.name:  # it runs in vLLM's interpreter
+            continue
         try:
             imported |= {value for value in vars(import_module(module.name)).values() if isinstance(value, Rule)}
         except ModuleNotFoundError as error:
