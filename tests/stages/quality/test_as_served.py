@@ -21,10 +21,6 @@ def with_kv_scales(parent, change, endings=("k_scale", "v_scale")):
     return rewrite(copy_of(FP8_KV, parent), apply)
 
 
-def swap_nibbles(tensors):
-    tensors |= {key: codes << 4 | codes >> 4 for key, codes in tensors.items() if codes.dtype == torch.uint8}
-
-
 def report_with(outcome):
     report = report_of(stage("quality", metrics=outcome.metrics.as_tree(), drift=outcome.drift))
     report.source = report.model if outcome.drift else None
@@ -82,6 +78,7 @@ def test_kv_scales_that_are_100_times_off_are_named(factor, rule, source, tmp_pa
     finding = outcome.findings[0]
     assert (finding.rule, finding.severity, finding.count) == (rule, "error", 2)
     assert all(name.endswith("k_proj.k_scale") for name in finding.tensors)
+    assert "an error of 0%" not in finding.message
 
 
 @pytest.mark.parametrize("change", [torch.ones_like, lambda scale: 4 * scale], ids=["default", "headroom"])
@@ -96,13 +93,6 @@ def test_a_cache_that_cannot_be_emulated_is_not_checked(tmp_path):
     outcome = quality_of(reconfigure(folder, quantization_config=table), folder, tokens=64)
     assert [entry.what for entry in outcome.not_checked] == ["quality with the FP8 KV cache, and its scales"]
     assert [way.name for way in outcome.metrics.ways] == ["weights only"]
-
-
-@pytest.mark.parametrize("name", ["llama-modelopt", "qwen3-moe-ct"])
-def test_swapped_nibbles_fail_without_a_source(name, tmp_path, device):
-    outcome = quality_of(rewrite(copy_of(name, tmp_path), swap_nibbles), None, device)
-    [finding] = [finding for finding in outcome.findings if not finding.rule.startswith("input-scale")]
-    assert (finding.rule, finding.severity) == ("predicts-nothing", "error") and "nibbles" in finding.hint
 
 
 def test_nan_fails_without_a_source(tmp_path):

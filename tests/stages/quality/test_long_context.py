@@ -81,6 +81,23 @@ def test_a_collapse_fails_without_a_source(factor, rule, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_rope_that_spoils_all_of_a_long_context_is_named_without_a_source(tmp_path, monkeypatch):
+    def findings_with(long_factor):
+        factors = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [long_factor] * 16}
+        rope = ROPE | factors | {"factor": 1.0, "original_max_position_embeddings": 256}
+        return quality_of(reconfigure(folder, rope_parameters=rope), None, tokens=None).findings
+
+    folder, forward = changed(tmp_path), LlamaMLP.forward
+    assert findings_with(1.0) == []
+    [finding] = findings_with(1e4)
+    assert finding.severity == "error" and "RoPE" in finding.hint
+    # So small a model has little to lose. A real one collapses.
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: forward(mlp, x) * (1 if x.shape[1] <= 256 else -20))
+    [finding] = findings_with(1e4)
+    assert "on the same tokens after at most 256" in finding.message and "rope_type is longrope" in finding.message
+
+
+@pytest.mark.slow
 def test_a_text_that_gets_harder_is_no_fault(tmp_path):
     (tmp_path / "text").write_text("the function is a class of the object " * 7 + "Q7#Z;X^J9K~" * 70)
     outcome = quality_of(MODEL, None, tokens=None, text=tmp_path / "text")

@@ -1,7 +1,7 @@
 """The quality stage, as the worker runs it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -15,15 +15,17 @@ from layerproof.report.summaries import worst_layers
 from layerproof.settings import Settings
 from layerproof.stages.quality import QualityOutcome
 from layerproof.stages.quality.advice import NO_ROOM, advise
-from layerproof.stages.quality.context_length import measure_longest
+from layerproof.stages.quality.context_length import Longest, measure_longest, sample_windows
 from layerproof.stages.quality.figures import prediction_figures, scale_figures
 from layerproof.stages.quality.input_scales import clipping, flushing
 from layerproof.stages.quality.kv_scales import kv_clipping, kv_flushing
-from layerproof.stages.quality.long_context import beyond_the_context, long_context_loss
+from layerproof.stages.quality.long_context import LONG_CONTEXT_LOSS, beyond_the_context, long_context_loss
 from layerproof.stages.quality.loss import baseline_loss, predicts_nothing, quality_loss, ruined_layers
 from layerproof.stages.quality.metrics import QualityMetrics
+from layerproof.stages.quality.nibble_order import swapped_nibbles
 from layerproof.stages.quality.passes import Measured, Models
 from layerproof.stages.quality.ways import Way, ways_to_measure
+from layerproof.streaming.divergence import Scores
 from layerproof.streaming.emulation import Quantisation
 
 LAYERS_NAMED = 3
@@ -42,14 +44,15 @@ def evaluate_quality(
 
     drift = measured.drift.layers() if measured.drift else []
     own_errors = {plan.stored_name(plan.layers[layer.layer]): layer.own_error for layer in worst_layers(drift)}
-    layers, baseline = list(own_errors)[:LAYERS_NAMED], baseline_loss(windows, plan.vocabulary)
-    scales = _scale_findings(measured, ways)
-    if source:
-        losses = quality_loss(scores, layers, settings.quality)
-    else:
-        losses = predicts_nothing(scores, baseline, longest.context)
-    if not any(finding.severity == "error" for finding in scales):  # which would explain it
-        losses = _joined(losses, long_context_loss(models, longest, scores))
+    layers = list(own_errors)[:LAYERS_NAMED]
+    scales: list[Finding] = []
+    # Swapped nibbles would explain every other finding. With a source, the projections stage looks for them.
+    losses = [] if source else swapped_nibbles(models, sample_windows(models, longest))
+    if not losses:
+        scales = _scale_findings(measured, ways)
+        losses = quality_loss(scores, layers, settings.quality) if source else _guessing(models, longest, scores)
+        if not any(finding.severity == "error" for finding in scales):  # which would explain it
+            losses = _joined(losses, long_context_loss(models, longest, scores))
     if not losses and measured.drift and measured.drift.embedding_error <= SAME_BASIS_ERROR:
         losses = ruined_layers(own_errors, settings.quality.max_layer_error)
 
@@ -72,7 +75,7 @@ def evaluate_quality(
             tokens_digest=blake3(str(windows.tolist()).encode()).hexdigest(16),
             source_reused=measured.source.reused if measured.source else None,
             worst_layers=layers or None,
-            baseline_perplexity=None if source else math.exp(baseline),
+            baseline_perplexity=None if source else math.exp(baseline_loss(windows, plan.vocabulary)),
             **prediction_figures(scores, measured, longest.context),
             **scale_figures(measured),
             experts_unreached=len(experts) or None,
@@ -80,6 +83,23 @@ def evaluate_quality(
             peak_vram_gb=round(models.peak_bytes / GB, 4) if device.type == "cuda" else None,
         ),
     )
+
+
+def _guessing(models: Models, longest: Longest, scores: Mapping[Way, Scores]) -> list[Finding]:
+    """If the model does predict short windows of the built-in text, the fault is in the user's, or in the length."""
+    vocabulary = models.plan.vocabulary
+    findings = predicts_nothing(scores, baseline_loss(longest.windows, vocabulary), longest.context)
+    if not findings or findings[0].measured is None:  # None is NaN
+        return findings
+    sample = sample_windows(models, longest)
+    control = dict(zip(scores, models.scores(sample, [way.emulation for way in scores]), strict=True))
+    if predicts_nothing(control, baseline_loss(sample, vocabulary), sample.shape[1] - 1):
+        return findings
+    if models.settings.quality.text is None:
+        hint = f"It does predict the text in short windows. {LONG_CONTEXT_LOSS.hint}"
+        return [findings[0].model_copy(update={"hint": hint})]
+    hint = "It does predict the built-in text, so quality.text may be of a kind that it never learnt. Give --source."
+    return [findings[0].model_copy(update={"severity": "warning", "hint": hint})]
 
 
 def _joined(losses: list[Finding], causes: list[Finding]) -> list[Finding]:

@@ -7,12 +7,13 @@ import torch
 
 from layerproof.core.errors import CannotRunError
 from layerproof.core.findings import NotChecked
+from layerproof.settings.sections import QualitySettings
 from layerproof.stages.quality.passes import Measured, Models, NoRoomError
-from layerproof.stages.quality.text import CPU_CONTEXT, GPU_CONTEXT, MIN_TOKENS, SHORT_CONTEXT, cut_windows
+from layerproof.stages.quality.text import CPU_CONTEXT, GPU_CONTEXT, MIN_TOKENS, SHORT_CONTEXT, cut_windows, read_text
 from layerproof.streaming.emulation import Emulation
-from layerproof.streaming.tokens import Tokens, has_tokenizer
 
 BYTES_PER_SCORE = 16  # eager attention holds about four fp32 copies of its scores
+SAMPLE_TOKENS, SAMPLE_CONTEXT = 768, 64
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,17 @@ def measure_longest(models: Models, text: str, ways: list[Emulation]) -> Longest
     return Longest(windows, start, measured, lacked_memory, not_checked)
 
 
+def sample_windows(models: Models, longest: Longest) -> torch.Tensor:
+    """A few short windows of the built-in text, which any trained model can predict whatever `quality.text` is."""
+    ids, start = _encode(models, read_text(QualitySettings(tokens=SAMPLE_TOKENS)))
+    return torch.tensor(cut_windows(ids[:SAMPLE_TOKENS], start, None, min(longest.context, SAMPLE_CONTEXT)))
+
+
 def _encode(models: Models, text: str) -> tuple[list[int], list[int]]:
-    tokenised = next((each for each in (models.shards, models.source) if each and has_tokenizer(each)), None)
-    if tokenised is None:
-        raise CannotRunError("neither the checkpoint nor the source has a tokenizer")
-    tokens = Tokens(tokenised, models.plan.vocabulary, models.settings.trust_remote_code)
-    ids = tokens.encode(text)
+    ids = models.tokens.encode(text)
     if len(ids) < MIN_TOKENS:
         raise CannotRunError(f"the text is {len(ids)} tokens long, and quality needs at least {MIN_TOKENS}")
-    return ids, tokens.start()
+    return ids, models.tokens.start()
 
 
 def _require_host_memory(models: Models, windows: torch.Tensor) -> None:

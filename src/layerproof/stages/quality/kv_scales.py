@@ -54,10 +54,9 @@ def kv_flushing(cache: list[RangeStats]) -> list[Finding]:
     for stats in (stats for stats in cache if stats.overshoot > 0):
         # Exporters calibrate an NVFP4 cache for FP8's range too.
         headroom = LARGEST[Rounding.FP8] / (stats.overshoot * LARGEST[stats.quantiser.rounding])
-        detail = (
-            f"allows {headroom:,.0f} times the largest entry that it is given: "
-            f"{stats.flushed:.1%} are flushed to zero, an error of {stats.flush_error:.0%}"
-        )
+        detail = f"is {headroom:,.0f} times the scale that calibration on this text would give"
+        if stats.flush_error > NOTABLE_KV_ERROR:
+            detail += f": {stats.flushed:.1%} of the entries are flushed to zero, an error of {stats.flush_error:.0%}"
         if headroom > MAX_HEADROOM and stats.quantiser.scale != DEFAULT_SCALE:
             errors.append(Violation(stats.name, detail, headroom, MAX_HEADROOM, badness=headroom))
         elif stats.flush_error > MAX_KV_ERROR:

@@ -13,7 +13,7 @@ from layerproof.core.errors import CannotRunError
 from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.models.config_keys import flattened
 from layerproof.stages.quality.context_length import Longest
-from layerproof.stages.quality.passes import Models, NoRoomError
+from layerproof.stages.quality.passes import Models, NoRoomError, has_length_dependent_rope
 from layerproof.stages.quality.positions import Span, spans_of
 from layerproof.stages.quality.text import SHORT_CONTEXT
 from layerproof.stages.quality.ways import Way
@@ -119,7 +119,11 @@ def _growth(models: Models, longest: Longest, scores: Mapping[Way, Scores]) -> l
         values = figure(scores[way])
         early = float(first.of(values, context).mean())
         span = max(later, key=lambda span: span.of(values, context).mean(), default=first)
-        if not span.of(values, context).mean() > (early + allowed(early)) / 2:  # the first tokens may be harder ones
+        # Half the growth is enough to ask for the control, since the first tokens may be harder ones.
+        has_grown = span.of(values, context).mean() > (early + allowed(early)) / 2
+        # Such a RoPE spoils the first tokens of a long context too, and only a source would show that.
+        may_be_hidden = bool(later) and models.source is None and has_length_dependent_rope(models.plan)
+        if not (has_grown or may_be_hidden):
             continue
         span, windows = _short_windows(longest, span)
         own, control = span.of(values, context), figure(models.scores(windows, [way.emulation])[0])
@@ -134,10 +138,18 @@ def _grown(models: Models, way: Way, span: Span, own: float, control: float, lim
         own, control, limit = (math.exp(min(loss, 700)) for loss in (own, control, limit))
     figure = f"mean KL divergence from the source is {own:.3g} nats" if models.source else f"perplexity is {own:,.1f}"
     message = f"{way}, the {figure} at {span}, and {control:.3g} on the same tokens after at most {SHORT_CONTEXT}."
-    window = _positional(models.plan).get("sliding_window")
-    if isinstance(window, int) and window < span.stop and models.source is None:
-        message += f" {CONFIG} has a sliding_window of {window:,}."
+    if models.source is None and (suspects := _suspect_keys(models.plan, span)):
+        message += f" In {CONFIG}, {'; '.join(suspects)}."
     return LONG_CONTEXT_LOSS.at(message, measured=own, limit=limit)
+
+
+def _suspect_keys(plan: LoadPlan, span: Span) -> list[str]:
+    """With no source to compare with, what the config says that bears on this span, in words."""
+    keys = _positional(plan)
+    limits = ("sliding_window", "attention_chunk_size")
+    named = [key for key in limits if isinstance(keys.get(key), int) and 0 < keys[key] < span.stop]
+    named += [key for key in keys if key.endswith(("rope_theta", "rope_type", ".factor")) and keys[key] != "default"]
+    return [f"{key:.60} is {_shown(keys[key])}" for key in named]
 
 
 def _short_windows(longest: Longest, span: Span) -> tuple[Span, torch.Tensor]:

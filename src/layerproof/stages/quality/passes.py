@@ -1,9 +1,9 @@
 """Runs the source and the checkpoint over the text, within the cap on GPU memory. Each is read once."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import psutil
@@ -26,9 +26,12 @@ from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.plan import LoadPlan, make_plan
 from layerproof.streaming.skeleton import CannotStreamError
 from layerproof.streaming.teacher_forcing import Pass, Predictions, teacher_forced
+from layerproof.streaming.tokens import Tokens, has_tokenizer
 
 SHARED_SHARE = 0.25  # of the memory that may be used: for one layer's experts, while the passes take turns at it
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+
+ModelChange = Callable[[StreamedModel], AbstractContextManager[object]]
 
 
 class NoRoomError(CannotRunError):
@@ -49,7 +52,10 @@ class Measured:
 
 
 class Models:
-    """The checkpoint and its source, if there is one. Raises CannotRunError if they cannot be run or compared."""
+    """The checkpoint and its source, if there is one. Raises CannotRunError if they cannot be run or compared.
+
+    `windows` are token ids, [windows, length]. A `window` is the bytes of weights that may be read ahead.
+    """
 
     def __init__(
         self, device: torch.device, shards: Checkpoint, source: Checkpoint | None, cache: Path, settings: Settings
@@ -66,6 +72,13 @@ class Models:
         self.peak_bytes = 0
         self._unused_plans = {shards: self.plan, self.source: self.source_plan}
         self._streams: dict[tuple[Checkpoint, int], StreamedModel] = {}
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        tokenised = next((each for each in (self.shards, self.source) if each and has_tokenizer(each)), None)
+        if tokenised is None:
+            raise CannotRunError("neither the checkpoint nor the source has a tokenizer")
+        return Tokens(tokenised, self.plan.vocabulary, self.settings.trust_remote_code)
 
     def measure(self, windows: torch.Tensor, ways: Sequence[Emulation]) -> Measured:
         """The weights alone and each of `ways`, with the layers' errors and what the stored scales are given."""
@@ -84,6 +97,16 @@ class Models:
                 emulator = Emulator(streamed, quantisation)
                 passes = [Pass(streamed, windows, partial(emulator.applying, way)) for way in ways]
                 return self._score(self._run(passes, "quality: control", window), windows, source, window)
+
+        return self.within_cap("checkpoint", run)
+
+    def scores_under(self, windows: torch.Tensor, changes: Sequence[ModelChange]) -> list[Scores]:
+        """Of a pass under each change to the checkpoint's model, and not compared with the source."""
+
+        def run(window: int) -> list[Scores]:
+            with self.stream(self.shards, window) as streamed:
+                passes = [Pass(streamed, windows, partial(change, streamed)) for change in changes]
+                return self._score(self._run(passes, "quality: control", window), windows, None, window)
 
         return self.within_cap("checkpoint", run)
 
@@ -175,19 +198,16 @@ class Models:
             return hidden
 
         # The noise floor takes a second model, for which there is no room where even prefetching has none.
-        short, other = (
-            windows[:1, : SHORT_CONTEXT + 1],
-            torch.bfloat16 if self.dtype == torch.float32 else torch.float32,
-        )
+        short = windows[:1, : SHORT_CONTEXT + 1]
+        other_dtype = torch.bfloat16 if self.dtype == torch.float32 else torch.float32
         with self.stream(source, window) as streamed, ExitStack() as stack:
             passes = [Pass(streamed, windows, before=save_first, after=save)]
             if window:
-                rope = str(getattr(streamed.config.get_text_config(), "rope_parameters", ""))
-                passes += [Pass(streamed, short)] * any(kind in rope for kind in LENGTH_DEPENDENT_ROPE)
-                plan = make_plan(source, self.settings.trust_remote_code, other)
-                passes.append(
-                    Pass(stack.enter_context(StreamedModel(plan, self.device, window=window, grouped=True)), short)
-                )
+                if has_length_dependent_rope(streamed.plan):  # the long pass's first tokens are then no match
+                    passes.append(Pass(streamed, short))
+                plan = make_plan(source, self.settings.trust_remote_code, other_dtype)
+                other = stack.enter_context(StreamedModel(plan, self.device, window=window, grouped=True))
+                passes.append(Pass(other, short))
             predictions = self._run(passes, "quality: source", window)
             into.save("final", predictions[0].hidden)
             if window:
@@ -200,6 +220,12 @@ class Models:
         )
         room = min(free, (self.settings.max_vram_gb or free) * GB)
         return teacher_forced(passes, label, together=window > 0, shared_bytes=int(SHARED_SHARE * room))
+
+
+def has_length_dependent_rope(plan: LoadPlan) -> bool:
+    """Whether a token's rotation depends on how long the whole context is."""
+    rope = str(getattr(plan.model.config.get_text_config(), "rope_parameters", ""))
+    return any(kind in rope for kind in LENGTH_DEPENDENT_ROPE)
 
 
 def _loadable_plan(side: str, checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype | None) -> LoadPlan:
