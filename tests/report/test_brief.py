@@ -5,6 +5,7 @@ from layerproof.core.identity import ModelIdentity
 from layerproof.report.brief import to_brief
 from layerproof.report.files import load_report, remove_report, write_files
 from layerproof.report.wording import visible
+from layerproof.settings import Settings
 from tests.report.test_markdown import tokens
 from tests.report.test_schema import FORMAT_1
 from tests.support.reports import HOSTILE, finding, large_report, report_of, report_saying, stage
@@ -24,6 +25,12 @@ def test_hostile_text_makes_no_markup(text):
 def test_a_checkpoints_text_mentions_nobody():
     page = to_brief(report_of(stage("structure", findings=[finding(message="Ask @someone now")])))
     assert "Ask `@someone` now" in page
+
+
+def test_targets_are_spelled_as_they_were_given():
+    report = report_of(stage("structure"))
+    report.settings = Settings(targets=["vllm:b200", "sglang:h100:tp8:ep"]).model_dump(mode="json")
+    assert "for vllm:b200:tp1, sglang:h100:tp8:ep" in to_brief(report)
 
 
 def test_it_names_no_folder_bucket_or_host():

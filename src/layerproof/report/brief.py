@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 
+from pydantic import JsonValue
+
 from layerproof.core.identity import ModelIdentity
 from layerproof.core.stages import Stage
 from layerproof.report.advice import TITLE, advice_blocks
@@ -56,10 +58,18 @@ def _provenance(report: Report) -> Line:
         f"{finding_counts(report)}. Checked by layerproof",
         environment.versions.get("layerproof", ""),
         *(("against", Name(_public_name(report.source))) if report.source else ()),
-        f"for {format_value(targets)}" if targets else "",
+        f"for {', '.join(map(_target_name, targets))}" if targets and isinstance(targets, list) else "",
         environment.device and f"on {environment.device}",
         f"at {moment(report.finished_at)}.",
     )
+
+
+def _target_name(target: JsonValue) -> str:
+    """As `--target` spells it."""
+    match target:
+        case {"engine": engine, "gpu": gpu, "tp": tp, **others}:
+            return f"{engine}:{gpu}:tp{tp}" + ":ep" * bool(others.get("ep"))
+    return format_value(target)
 
 
 def _findings(report: Report, redact: Redact) -> Iterator[Line]:

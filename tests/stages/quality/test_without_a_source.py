@@ -56,6 +56,13 @@ def test_swapped_nibbles_are_named_whatever_the_text(tmp_path, unlearnt):
 
 
 @pytest.mark.slow
+def test_a_source_that_shares_the_fault_does_not_hide_it(tmp_path):
+    healthy, swapped = CHECKPOINTS / "llama-ct-a16", with_swapped_nibbles("llama-ct-a16", tmp_path)
+    assert verdicts(quality_of(swapped, swapped)) == [("nibbles-swapped", "error")]
+    assert verdicts(quality_of(healthy, healthy)) == []
+
+
+@pytest.mark.slow
 def test_scrambled_codes_are_not_taken_for_swapped_nibbles(tmp_path):
     def scramble(tensors):
         tensors |= {key: codes.roll(3, 1) for key, codes in tensors.items() if codes.dtype == torch.uint8}

@@ -1,7 +1,7 @@
 """The quality stage, as the worker runs it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -10,6 +10,7 @@ from blake3 import blake3
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.core.findings import NAMED_TENSORS, Finding, NotChecked
 from layerproof.core.units import GB
+from layerproof.formats.weight import Format
 from layerproof.models.names import role_of
 from layerproof.report.summaries import worst_layers
 from layerproof.settings import Settings
@@ -44,17 +45,10 @@ def evaluate_quality(
 
     drift = measured.drift.layers() if measured.drift else []
     own_errors = {plan.stored_name(plan.layers[layer.layer]): layer.own_error for layer in worst_layers(drift)}
-    layers = list(own_errors)[:LAYERS_NAMED]
-    scales: list[Finding] = []
-    # Swapped nibbles would explain every other finding. With a source, the projections stage looks for them.
-    losses = [] if source else swapped_nibbles(models, sample_windows(models, longest))
-    if not losses:
-        scales = _scale_findings(measured, ways)
-        losses = quality_loss(scores, layers, settings.quality) if source else _guessing(models, longest, scores)
-        if not any(finding.severity == "error" for finding in scales):  # which would explain it
-            losses = _joined(losses, long_context_loss(models, longest, scores))
-    if not losses and measured.drift and measured.drift.embedding_error <= SAME_BASIS_ERROR:
-        losses = ruined_layers(own_errors, settings.quality.max_layer_error)
+    if source:
+        scales, losses = _against_the_source(models, longest, scores, own_errors)
+    else:
+        scales, losses = _without_a_source(models, longest, scores)
 
     unseen = _unseen_scales(measured, models.quantisation)
     experts = _unreached_experts(measured, unseen)
@@ -74,7 +68,7 @@ def evaluate_quality(
             context=longest.context,
             tokens_digest=blake3(str(windows.tolist()).encode()).hexdigest(16),
             source_reused=measured.source.reused if measured.source else None,
-            worst_layers=layers or None,
+            worst_layers=list(own_errors)[:LAYERS_NAMED] or None,
             baseline_perplexity=None if source else math.exp(baseline_loss(windows, plan.vocabulary)),
             **prediction_figures(scores, measured, longest.context),
             **scale_figures(measured),
@@ -83,6 +77,36 @@ def evaluate_quality(
             peak_vram_gb=round(models.peak_bytes / GB, 4) if device.type == "cuda" else None,
         ),
     )
+
+
+def _against_the_source(
+    models: Models, longest: Longest, scores: Mapping[Way, Scores], own_errors: Mapping[str, float]
+) -> tuple[list[Finding], list[Finding]]:
+    """The findings about stored scales, and those about the predictions."""
+    limits, source, drift = models.settings.quality, models.source, longest.measured.drift
+    assert source and drift
+    scales = _scale_findings(longest.measured, scores)
+    losses = quality_loss(scores, list(own_errors)[:LAYERS_NAMED], limits)
+    if not any(finding.severity == "error" for finding in scales):  # which would explain it
+        losses = _joined(losses, long_context_loss(models, longest, scores))
+    is_rotated = drift.embedding_error > SAME_BASIS_ERROR
+    if not losses and not is_rotated:
+        losses = ruined_layers(own_errors, limits.max_layer_error)
+    # The projections stage finds swapped nibbles, unless the source is in another basis or may share the fault.
+    if not losses and (is_rotated or any(weight.format is Format.NVFP4 for weight in source.weights.values())):
+        losses = swapped_nibbles(models, sample_windows(models, longest))
+    return scales, losses
+
+
+def _without_a_source(
+    models: Models, longest: Longest, scores: Mapping[Way, Scores]
+) -> tuple[list[Finding], list[Finding]]:
+    if swapped := swapped_nibbles(models, sample_windows(models, longest)):
+        return [], swapped  # no scale is held against a broken model's activations
+    scales, losses = _scale_findings(longest.measured, scores), _guessing(models, longest, scores)
+    if not any(finding.severity == "error" for finding in scales):
+        losses = _joined(losses, long_context_loss(models, longest, scores))
+    return scales, losses
 
 
 def _guessing(models: Models, longest: Longest, scores: Mapping[Way, Scores]) -> list[Finding]:
@@ -111,7 +135,7 @@ def _joined(losses: list[Finding], causes: list[Finding]) -> list[Finding]:
     return causes or losses
 
 
-def _scale_findings(measured: Measured, ways: list[Way]) -> list[Finding]:
+def _scale_findings(measured: Measured, ways: Iterable[Way]) -> list[Finding]:
     """An input scale that no target uses is at most a warning."""
     judged = [way.emulation for way in ways if way.judged]
     used = [stats for stats in measured.inputs if any(each.rounds(stats.quantiser.rounding) for each in judged)]
