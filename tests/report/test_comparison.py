@@ -142,6 +142,17 @@ def test_weights_that_were_not_read_are_neither_changed_nor_the_same():
     assert [(change.kind, change.what) for change in compare(before, after).items] == [("not compared", "weights")]
 
 
+def test_a_kl_divergence_at_another_context_is_not_called_worse():
+    def at(context, kl):
+        return report_of(stage("quality", metrics={"context": context, "mean_kl": kl}))
+
+    assert changes(at(256, 0.1), at(256, 0.3)) == ["worse | mean KL divergence | from 0.1 to 0.3 with weights only"]
+    assert changes(at(256, 0.1), at(4096, 0.3)) == [
+        "not compared | mean KL divergence | from 0.1 to 0.3 with weights only, but the runs have different context "
+        "lengths"
+    ]
+
+
 def test_another_source_is_reported():
     before, after = (report_of(stage("structure"), source=source) for source in (None, ModelIdentity(id="/bf16")))
     assert changes(before, after) == ["changed | source | from none to /bf16"]

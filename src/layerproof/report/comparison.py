@@ -132,6 +132,21 @@ def same_model(old: ModelIdentity | None, new: ModelIdentity | None) -> bool:
     return (old.id, old.revision) == (new.id, new.revision)
 
 
+def why_not_comparable(report: Report, other: Report) -> str | None:
+    """Of two runs that both measured a KL divergence. Reads on from "they have"."""
+    if not same_model(report.source, other.source):
+        return "different sources"
+    ours, theirs = report.metrics(Stage.QUALITY), other.metrics(Stage.QUALITY)
+    if ours.get("context") != theirs.get("context"):
+        return "different context lengths"
+    # A report from before `tokens_digest` knows its text only by the setting.
+    texts = [
+        metrics.get("tokens_digest") or (metrics.get("tokens"), dict(flattened(run.settings)).get("quality.text"))
+        for run, metrics in ((report, ours), (other, theirs))
+    ]
+    return None if texts[0] == texts[1] else "different texts or tokenizers"
+
+
 def _source(report: Report) -> str | None:
     if report.source is None:
         return None
@@ -194,6 +209,7 @@ class TrackedMetric:
     noise: float  # a smaller move is not reported
     relative: bool = False  # `noise` is a share of the smaller figure
     higher_is_worse: bool = True
+    of_quality: bool = False  # so it depends on the source, the text and the context too
 
     def worsening(self, old: float, new: float) -> float:
         """Positive if worse, negative if better, and zero within the noise."""
@@ -232,9 +248,9 @@ TRACKED_METRICS = (
     TrackedMetric("kernel tolerance used by projections", _cells(KERNEL_TOLERANCE), ".0%", noise=0.25),
     TrackedMetric("tolerance used by kernel cases", _cases, ".0%", noise=0.25),
     # A quarter more error is 2 dB: twice the spread of healthy projections.
-    TrackedMetric("own error", _layers, ".1%", noise=0.25, relative=True),
+    TrackedMetric("own error", _layers, ".1%", noise=0.25, relative=True, of_quality=True),
     # KL grows with the square of the error, so the same quarter more makes half as much again.
-    TrackedMetric("mean KL divergence", _divergence, ".3g", noise=0.5, relative=True),
+    TrackedMetric("mean KL divergence", _divergence, ".3g", noise=0.5, relative=True, of_quality=True),
 )
 
 
@@ -249,4 +265,8 @@ def _regressions(before: Report, after: Report) -> Iterator[Change]:
                 where = max(moved, key=moved.__getitem__)
                 detail = f"from {figure(old[where], metric.style)} to {figure(new[where], metric.style)}"
                 others = f", and {len(moved) - 1:,} more" if len(moved) > 1 else ""
-                yield Change(kind=kind, what=metric.what, detail=f"{detail} {where}{others}")
+                detail = f"{detail} {where}{others}"
+                if why := metric.of_quality and why_not_comparable(before, after):
+                    yield Change(kind="not compared", what=metric.what, detail=f"{detail}, but the runs have {why}")
+                else:
+                    yield Change(kind=kind, what=metric.what, detail=detail)

@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from layerproof.core.stages import Stage
-from layerproof.report.comparison import same_model
+from layerproof.report.comparison import why_not_comparable
 from layerproof.report.figures import WayFigures, ways_of
 from layerproof.report.ranking import nan_as_worst
 from layerproof.report.record import Report
-from layerproof.report.wording import flattened
 
 AS_SERVED = "each as it is served"
 REAL_ERRORS = 2  # chance alone gives a larger difference about one time in twenty
@@ -52,21 +50,6 @@ def _paired(value: float, ours: list[float], theirs: list[float]) -> Contrast | 
     differences = [one - other for one, other in zip(ours, theirs, strict=True)]
     mean = sum(differences) / runs
     return Contrast(value, math.hypot(*(each - mean for each in differences)) / math.sqrt(runs * (runs - 1)), runs)
-
-
-def why_not_comparable(report: Report, other: Report) -> str | None:
-    """Of two runs that both measured a KL divergence. Reads on from "they have"."""
-    if not same_model(report.source, other.source):
-        return "different sources"
-    ours, theirs = report.metrics(Stage.QUALITY), other.metrics(Stage.QUALITY)
-    if ours.get("context") != theirs.get("context"):
-        return "different context lengths"
-    # A report from before `tokens_digest` knows its text only by the setting.
-    texts = [
-        metrics.get("tokens_digest") or (metrics.get("tokens"), dict(flattened(run.settings)).get("quality.text"))
-        for run, metrics in ((report, ours), (other, theirs))
-    ]
-    return None if texts[0] == texts[1] else "different texts or tokenizers"
 
 
 def comparable_sets(reports: Sequence[Report]) -> list[list[int]]:
