@@ -76,7 +76,7 @@ def repair(
 
     settings = _given(settings)
     with run_scope():
-        run = RepairRun(fspath(model), to, settings, [bf16] if isinstance(bf16, str) else bf16)
+        run = RepairRun(fspath(model), to, settings, [bf16] if isinstance(bf16, str) else bf16, dry_run=dry_run)
         if dry_run:
             return run.planned
         report = run.write()

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from layerproof import api
 from layerproof.core.errors import CannotRunError, UsageError
 from layerproof.pipeline.commands import check
 from layerproof.repair import RECORD, RepairRun, writer
@@ -51,6 +52,8 @@ def test_a_hub_caches_links_become_files_and_no_other_link_is_followed(tmp_path)
     private.write_text("not the model's")
     for path in (*blobs.iterdir(), private):
         (snapshot / path.name).symlink_to(path)
+    (tmp_path / "shared").mkdir()  # where the hub keeps the large blobs of all repos
+    (blobs / "model.safetensors").symlink_to((blobs / "model.safetensors").rename(tmp_path / "shared/blob"))
 
     copy, report = repaired(snapshot)
 
@@ -108,6 +111,20 @@ def test_the_report_is_not_written_into_the_model(tmp_path):
     model = copy_of("llama-ct", tmp_path)
     with pytest.raises(UsageError, match="Give --out"):
         RepairRun(str(model), tmp_path / "copy", settings_for(out=model / "report"))
+
+
+@pytest.mark.slow
+def test_a_dry_run_changes_nothing_and_the_report_may_lie_in_the_copy(tmp_path):
+    model, copy = planted(config.packed_layer_excluded, "llama-ct", tmp_path), tmp_path / "copy"
+    settings = settings_for(out=copy / "report")
+    report = api.repair(model, copy, settings)
+    before = files_in(tmp_path)
+
+    planned = api.repair(model, tmp_path / "new/copy", settings, dry_run=True)
+
+    assert "copy/report/report.json" in before
+    assert (planned, files_in(tmp_path)) == (report.repair, before)
+    assert not (tmp_path / "new").exists()
 
 
 @pytest.mark.parametrize("where", ["new/below", "empty", "working directory"])

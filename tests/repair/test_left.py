@@ -20,13 +20,13 @@ def assert_left(model, copy, report, rule, words):
     assert files_in(copy) == files_in(model)
 
 
-def relative_of_the_source(parent, is_trained):
+def relative_of_the_source(parent, is_trained, name="llama-bf16"):
     """The source, with some of its tensors moved as training moves them."""
-    folder, generator = copy_of("llama-bf16", parent), torch.Generator().manual_seed(0)
+    folder, generator = copy_of(name, parent), torch.Generator().manual_seed(0)
     tensors = load_file(folder / "model.safetensors")
-    for name in filter(is_trained, list(tensors)):
-        noise = torch.randn(tensors[name].shape, generator=generator)
-        tensors[name] = (tensors[name] * (1 + 0.25 * noise)).bfloat16()
+    for key in filter(is_trained, list(tensors)):
+        noise = torch.randn(tensors[key].shape, generator=generator)
+        tensors[key] = (tensors[key] * (1 + 0.25 * noise)).bfloat16()
     save_file(tensors, folder / "model.safetensors")
     return folder
 
@@ -44,6 +44,9 @@ def relative_of_the_source(parent, is_trained):
             marks=pytest.mark.slow,
         ),
         pytest.param(
+            lambda name: "layers.1.mlp" in name, "source-deviation", "further", id="one MLP", marks=pytest.mark.slow
+        ),
+        pytest.param(
             lambda name: "proj" in name, "source-deviation", "Too few", id="all projections", marks=pytest.mark.slow
         ),
     ],
@@ -53,6 +56,25 @@ def test_nothing_is_taken_from_a_relative_of_the_source(is_trained, rule, words,
     with editing(relative / "config.json") as table:
         table["rms_norm_eps"] = 1e-3
     assert_left(model, *repaired(model, relative), rule, words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("parts", "rule"), [((".experts.1.",), "source-deviation"), (("embed", "lm_head"), "plain-tensor-differs")]
+)
+def test_nothing_is_taken_from_a_source_in_which_one_module_was_trained(parts, rule, tmp_path):
+    model = copy_of("deepseek-v3-ct", tmp_path)
+    relative = relative_of_the_source(tmp_path, lambda name: any(part in name for part in parts), "deepseek-v3-bf16")
+    assert_left(model, *repaired(model, relative), rule, "further training")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", ["config.json/lost", "a/b/lost", "x" * 300], ids=["in a file", "deep", "long"])
+def test_no_shard_is_made_under_a_name_that_no_file_can_have(shard, tmp_path):
+    fixture = fixture_of("llama-ct", tmp_path)
+    fixture.take("model.norm")
+    fixture.write_index(fixture.write_shards() | {"model.norm.weight": f"{shard}.safetensors"})
+    assert_left(fixture.folder, *repaired(fixture.folder, LLAMA), "missing-file", "no file of the copy can have")
 
 
 @pytest.mark.slow
@@ -91,6 +113,19 @@ def test_the_sources_tensors_are_not_put_among_rotated_ones(tmp_path):
 def test_a_damaged_global_scale_is_not_made_its_groups_own(part, factor, tmp_path):
     fixture = fixture_of("llama-modelopt", tmp_path)
     fixture.multiply(fixture.site(part), fixture.global_scale, factor)
+    fixture.write()
+    assert_left(fixture.folder, *repaired(fixture.folder), "fused-scale-mismatch", "--source can tell")
+
+
+@pytest.mark.slow
+def test_a_global_scale_that_is_a_little_off_is_not_kept_though_each_member_fills_its_range(tmp_path):
+    fixture = fixture_of("qwen3-moe-modelopt", tmp_path)
+
+    def is_full(name):
+        return fixture.tensors[f"{name}.{fixture.scales}"].float().max() >= 416
+
+    pairs = zip(fixture.sites("experts.gate_proj"), fixture.sites("experts.up_proj"), strict=True)
+    fixture.multiply(next(up for gate, up in pairs if is_full(gate) and is_full(up)), fixture.global_scale, 1.3)
     fixture.write()
     assert_left(fixture.folder, *repaired(fixture.folder), "fused-scale-mismatch", "--source can tell")
 

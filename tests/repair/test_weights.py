@@ -1,6 +1,7 @@
 """Repairs of the real quantisers' checkpoints, and of faults that hide each other."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -113,6 +114,31 @@ def test_a_member_whose_scale_is_nearly_the_groups_keeps_its_size(tmp_path):
     before, after = fixture.values(name), Fixture(copy, tmp_path / "again", End.LAST).values(name)
     assert report.verdict == "pass"
     assert (before * after).sum() / before.square().sum() == pytest.approx(1, abs=0.01)
+
+
+@slow
+def test_a_member_with_its_own_scale_in_every_layer_is_known_by_its_size(tmp_path):
+    fixture = fixture_of("llama-ct", tmp_path)
+    for name in fixture.sites("up_proj"):
+        block_scales = fixture.tensors[f"{fixture.multiply(name, fixture.global_scale, 2)}.{fixture.scales}"]
+        block_scales.copy_(block_scales.float() / 2)
+    fixture.write()
+    copy, report = repaired(fixture.folder)
+    assert (report.verdict, differing(copy, CHECKPOINTS / "llama-ct")) == ("pass", set())
+
+
+@slow
+def test_swizzled_scales_are_made_only_as_they_are_written(tmp_path, monkeypatch):
+    """Held until then, they would be a ninth of the model."""
+    monkeypatch.setattr(content, "BATCH_ELEMENTS", 1)
+    held, of = [], content.Content.of
+    monkeypatch.setattr(content.Content, "of", lambda data: (held.append(data), of(data))[1])
+    model = shutil.copytree(CHECKPOINTS.parent / "exports/llama-torchao", tmp_path / "model")
+
+    _, report = repaired(model, LLAMA, "vllm:h100")
+
+    assert (report.verdict, report.repair.changes[0].rules) == ("pass", ["fused-scale-mismatch"])
+    assert {each.numel() for each in held if isinstance(each, torch.Tensor)} == {1}
 
 
 @slow

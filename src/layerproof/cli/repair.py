@@ -44,7 +44,7 @@ def repair(
     with warming_up([Stage.PROJECTIONS]), progress_bars(), run_scope():
         from layerproof.repair import RepairRun
 
-        run = RepairRun(model, to, settings, modules)
+        run = RepairRun(model, to, settings, modules, dry_run=dry_run)
         report = None if dry_run else run.write()
     if report is None:
         print_lines([*_lines(run.planned, planned=True), Text("This was a dry run: nothing was written.")])

@@ -47,13 +47,22 @@ MAX_PASSES = 4  # over the copy. A matrix with every known fault takes three.
 class RepairRun:
     """Making one fetches and measures the checkpoint, and plans its repair. Only `write` touches `to`."""
 
-    def __init__(self, model: str, to: str | os.PathLike[str], settings: Settings, bf16: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        model: str,
+        to: str | os.PathLike[str],
+        settings: Settings,
+        bf16: Sequence[str] = (),
+        *,
+        dry_run: bool = False,
+    ) -> None:
         if not os.fspath(to):
             raise UsageError("--to is empty. Give it a new or empty folder.")
         if bf16 and settings.source is None:
             raise UsageError("--bf16 takes its modules from the model that was quantised. Give --source.")
         self._to = Path(os.path.realpath(os.path.expanduser(to)))  # noqa: PTH111 - Path's raises for an unknown user
-        self._settings = settings = settings.model_copy(update={"stages": list(CHECK_STAGES)})
+        out = None if dry_run else settings.out  # a run removes the report that is there
+        self._settings = settings = settings.model_copy(update={"stages": list(CHECK_STAGES), "out": out})
         # A model's own code is copied with it, and never run.
         request = fetch.resolve(model, settings.model_copy(update={"trust_remote_code": True}))
         self._require_paths([origin.folder for origin in (request.model, request.source) if origin and origin.folder])

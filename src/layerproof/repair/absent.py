@@ -38,8 +38,8 @@ def wanted_weights(context: RepairContext) -> dict[str, Weight]:
     for theirs in context.trusted_source().weights.values():
         role = role_of(theirs.name)
         if (theirs.name in missing or role in ours) and role not in covered and not (theirs.is_stack or theirs.defect):
-            weight = _as_in_the_source(theirs, ours.get(role) or _in_our_layer(context, theirs.name))
-            wanted[weight.name] = weight
+            name = ours.get(role) or _in_our_layer(context, theirs.name)
+            wanted[name] = _still_in_nvfp4(context, name, theirs.shape) or _as_in_the_source(theirs, name)
     return wanted
 
 
@@ -124,6 +124,16 @@ def _in_our_layer(context: RepairContext, name: str) -> str:
     role = role_of(name)
     layers = context.structure.layers.get(role.stack)
     return _moved(next(iter(layers.values())) + name.removeprefix(module_of(name)), role) if layers else name
+
+
+def _still_in_nvfp4(context: RepairContext, name: str, shape: tuple[int, ...]) -> Weight | None:
+    """For a weight that is broken in every layer, and so has no peer: any other of its dialect shows the tensors."""
+    old = context.checkpoint.weights.get(name)
+    if old is None or old.format is not Format.NVFP4 or old.shape != shape or len(shape) != 2 or shape[1] % BLOCK:
+        return None
+    others = (each for each in context.structure.nvfp4 if not (each.defect or each.is_stack or each.swizzled))
+    alike = (each for each in others if (each.dialect, not each.input_scale) == (old.dialect, not old.input_scale))
+    return next((_like(each, name, shape) for each in alike), None)
 
 
 def _as_in_the_source(theirs: Weight, name: str) -> Weight:

@@ -19,6 +19,7 @@ from layerproof.io.scalars import read_scalars
 from layerproof.io.tensors import StoredTensor
 from layerproof.repair.content import Content, Segment
 
+MAX_NAME_BYTES = 255  # of every common file system
 # What `LocalFiles` lists of a folder.
 _LISTED = re.compile(rf"[^./][^/]*|[^./][^/]*/[^./][^/]*\.safetensors|{TEMPLATE_FOLDER}/[^./][^/]*\.jinja")
 
@@ -33,6 +34,13 @@ class Draft(LocalFiles):
 
     def address(self, name: str) -> str:
         return name
+
+    def can_hold(self, name: str) -> bool:
+        """Whether a file could be written under a name that an index gives, and would then be found."""
+        path = PurePosixPath(name)
+        is_taken = str(path.parent) in self.contents or any(each.startswith(f"{name}/") for each in self.contents)
+        is_short = all(len(os.fsencode(part)) <= MAX_NAME_BYTES for part in path.parts)
+        return bool(_LISTED.fullmatch(name)) and is_short and not is_taken
 
     def read(self, file: str, offset: int, length: int) -> bytes:
         return self._range(file, offset, length).read()

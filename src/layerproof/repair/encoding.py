@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from layerproof.formats.fp8 import tile_of
 from layerproof.formats.matrices import Rows, cut
 from layerproof.formats.nvfp4.codec import encode
+from layerproof.formats.nvfp4.format import TILE_ROWS
 from layerproof.formats.nvfp4.swizzle import swizzle
 from layerproof.formats.weight import Format, Weight
 from layerproof.io.tensors import DTYPES, WIDE_FLOATS, StoredTensor
@@ -84,8 +85,6 @@ def as_nvfp4(draft: Draft, matrix: Weight, rows: tuple[Rows, ...], global_scale:
         matrix.global_scale: Content.of(global_scale),
         matrix.data: _lazy(draft, matrix.data, matrix, rows, codes),
     }
-    if matrix.swizzled:  # padded, so its rows are not the matrix's
-        return Edits(tensors=tensors | {matrix.scales: Content.of(_reduced(draft, rows, lambda each: scales(each, 0)))})
     return Edits(tensors=tensors | {matrix.scales: _lazy(draft, matrix.scales, matrix, rows, scales)})
 
 
@@ -123,9 +122,9 @@ def _lazy(
     rows: tuple[Rows, ...],
     make: Callable[[torch.Tensor, int], torch.Tensor],
 ) -> Content:
-    return Content.lazy(
-        tensor.length, matrix.shape, lambda start, stop: make(values_of(draft, rows, start, stop), start)
-    )
+    is_padded = matrix.swizzled and tensor == matrix.scales  # to whole tiles, each of which is one of its rows
+    shape = (tensor.shape[0] * TILE_ROWS, matrix.shape[1]) if is_padded else matrix.shape
+    return Content.lazy(tensor.length, shape, lambda start, stop: make(values_of(draft, rows, start, stop), start))
 
 
 def _reduced(draft: Draft, rows: tuple[Rows, ...], reduce: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:

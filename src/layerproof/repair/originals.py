@@ -36,7 +36,9 @@ def original_files(checkpoint: Checkpoint) -> dict[str, Content]:
     weights = [name for name in files.sizes if name.endswith((WEIGHTS, f"{WEIGHTS}.index.json"))]
     needed = {*weights, *companions(files.sizes, code=True), *template_files(files.sizes), checkpoint.config_file}
     contents = {name: content_of_file(files, name) for name in files.sizes if name in needed}
-    homes = {(folder / name).resolve().parent for name in weights}
+    root = folder.resolve()
+    homes = {_linked_folder(folder / name) for name in weights}
+    homes = {home for home in homes if not home.is_relative_to(root)}
     with reading(str(folder)):
         for parent, folders, names in os.walk(folder):
             folders[:] = [name for name in folders if not name.startswith(".")]
@@ -44,8 +46,13 @@ def original_files(checkpoint: Checkpoint) -> dict[str, Content]:
                 name, real = path.relative_to(folder).as_posix(), Path(os.path.realpath(path))
                 if name in contents or (path.is_dir() and not path.is_symlink()):
                     continue
-                if real.is_file() and (real.is_relative_to(folder.resolve()) or real.parent in homes):
+                if real.is_file() and (real.is_relative_to(root) or _linked_folder(path) in homes):
                     contents[name] = Content([Segment(str(path), 0, real.stat().st_size)])
                 else:
                     log.warning("%a is not copied: it is no file, or a link that leads out of the model.", name)
     return contents
+
+
+def _linked_folder(path: Path) -> Path:
+    """Where a link leads in one step. In the hub's cache that is the repo's blobs, which may lead further."""
+    return (path.parent / path.readlink() if path.is_symlink() else path).parent.resolve()

@@ -1,5 +1,7 @@
 """Makes one weight anew from the source: in its own format, or unquantised."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain, islice
@@ -69,8 +71,8 @@ def made_scales(context: RepairContext, matrix: Weight, rows: tuple[Rows, ...]) 
         amax_of(context.draft, pairs[each.name]) for each in context.fused_with(matrix.name) if each.name in pairs
     )
     for amax in dict.fromkeys((max([own, *others]), own)):
-        forms = scales_for(amax, divisor=matrix.dialect.spec.stores_divisors)
-        yield list(forms)[_usual_form(context)].to(torch_dtype(matrix.global_scale))
+        forms = list(scales_for(amax, divisor=matrix.dialect.spec.stores_divisors))
+        yield forms[_usual_form(context)].to(torch_dtype(matrix.global_scale))
 
 
 def partners_scales(context: RepairContext, matrix: Weight) -> Iterator[torch.Tensor]:
@@ -95,13 +97,13 @@ def _fitting_scale(context: RepairContext, matrix: Weight, rows: tuple[Rows, ...
 
 @lru_cache(maxsize=1)
 def _usual_form(context: RepairContext) -> int:
-    """Which of `scales_for` gives the scales of a few healthy matrices."""
-    pairs, votes = context.structure.matching.pairs, [0]
+    """Which of `scales_for` gives the scales of a few matrices. One that was doubled or halved still shows it."""
+    pairs, votes = context.structure.matching.pairs, Counter[int]()
     nvfp4 = (each for each in context.matrices.values() if each.format is Format.NVFP4 and each.global_scale)
-    healthy = (each for each in nvfp4 if each.name in pairs and each.name not in context.faulty)
-    for matrix in islice((each for each in healthy if not context.fused_with(each.name)), 4):
+    healthy_first = sorted((each for each in nvfp4 if each.name in pairs), key=lambda each: each.name in context.faulty)
+    for matrix in islice((each for each in healthy_first if not context.fused_with(each.name)), 4):
         assert matrix.dialect is not None
         forms = scales_for(amax_of(context.draft, pairs[matrix.name]), divisor=matrix.dialect.spec.stores_divisors)
-        stored = stored_scale(context, matrix)
-        votes += [number for number, form in enumerate(forms) if form == stored]
-    return max(votes[1:] or votes, key=votes[1:].count)
+        stored, _ = math.frexp(stored_scale(context, matrix))
+        votes.update(number for number, form in enumerate(forms) if math.frexp(form)[0] == stored)
+    return max(votes, key=votes.__getitem__, default=0)

@@ -17,8 +17,8 @@ def scales_for(amax: float, *, divisor: bool) -> Iterator[torch.Tensor]:
         if not divisor:
             yield wide / full
             continue
+        yield from ((full / wide.to(dtype)).float() for dtype in NARROW)  # llmcompressor works in the model's dtype
         yield from (1 / (wide / full), full / wide, torch.tensor(full) / wide)
-        yield from ((full / wide.to(dtype)).float() for dtype in NARROW)
 
 
 def is_formed(scale: float, *, divisor: bool) -> bool:

@@ -4,7 +4,7 @@
 that this is the model that was quantised, and not a relative of it.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -94,7 +94,7 @@ class SourceTrust:
         return None
 
     def _like_training(self) -> str | None:
-        """An adapter moves some kinds of tensor in every layer, and a partial fine-tune all that some layers have."""
+        """An adapter moves some kinds of tensor in every layer. A partial fine-tune moves whole layers or modules."""
         rules = ("source-deviation", "plain-tensor-differs")
         differing = names_in(finding for finding in self.measured.findings if finding.rule in rules)
         moved = [role_of(name) for name in differing if self._may_have_been_trained(name)]
@@ -106,6 +106,13 @@ class SourceTrust:
         projections = [role_of(name) for name in self.compared]
         if layer := _mostly(moved, projections, lambda role: role[:2]):
             return f"Most of layer {layer.layer} is not the source's"
+        modules: dict[Hashable, list[str]] = defaultdict(list)
+        for name in self.compared:
+            modules[_module(role_of(name))].append(name)
+        were_moved = set(moved)
+        for *others, last in modules.values():
+            if others and were_moved.issuperset(map(role_of, (*others, last))):
+                return f"{', '.join(others[:2])} and {last} are near the source's and not the same"
         return None
 
     def _may_have_been_trained(self, name: str) -> bool:
@@ -124,6 +131,13 @@ class SourceTrust:
         rows = weight.data.rows(0, 1)
         blocks = reader_for(torch.device("cpu")).read([rows])[rows].flatten().float().abs().split(BLOCK)
         return all(len(block.unique()) <= len(MAGNITUDES) for block in blocks)
+
+
+def _module(role: Role) -> Hashable:
+    """What is trained as one: a layer's attention, its MLP, one expert, or the embedding with the head."""
+    if role.layer is None:
+        return "vocabulary" if is_embedding(role) or role.leaf == "lm_head" else role
+    return role.stack, role.layer, role.expert, role.part.rpartition(".")[0]
 
 
 def _mostly(some: list[Role], among: list[Role], key: Callable[[Role], Hashable]) -> Role | None:

@@ -41,6 +41,7 @@ REPAIRS = (
     text.processor,
     text.code,
     bf16.chosen_modules,
+    layouts.padded_scales,
     layouts.exchanged,
     layouts.order_of_bytes,
     global_scales.from_the_source,

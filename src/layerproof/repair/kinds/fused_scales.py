@@ -6,12 +6,13 @@ remove the only sign of it.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from statistics import median
 
 import torch
+import torch.nn.functional as F
 
 from layerproof.checkpoint.recipe import Recipe
 from layerproof.formats.decoding import packed
@@ -34,7 +35,10 @@ NO_BIAS = 0.005  # rounding to nearest has as much
 ROUNDED_BY = 1.0625  # half a step of E4M3, at most
 NEAR_THE_TOP = 0.9  # a quantiser may leave a little room, and the next scale under 448 is 416
 TELLING_RATIO = 1.4  # healthy projections differ from their peers by less, as a rule
+LEAST_RATIO = 1.15  # this tells too, where healthy groups are ALIKE
+ALIKE = math.log(1.03)
 SAMPLED_PEERS = 8
+SCALE_VALUES = torch.arange(1, NAN_BYTE, dtype=torch.uint8).view(torch.float8_e4m3fn).float()  # the positive ones
 
 
 @dataclass(eq=False)
@@ -51,21 +55,23 @@ class FusedMember:
         return self.matrix.multiplier(float(self.stored))
 
     @cached_property
-    def _scales(self) -> tuple[float, float]:
-        """The largest block scale and the median one."""
+    def _scale_counts(self) -> torch.Tensor:
+        """How many of its blocks have each of SCALE_VALUES."""
         assert self.matrix.scales is not None
         raw = self.context.draft.load([self.matrix.scales]).raw(self.matrix.scales)
-        counts = raw.bincount(minlength=NAN_BYTE)[1:NAN_BYTE].cumsum(0)
-        values = torch.arange(1, NAN_BYTE, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-        return float(values[(counts < counts[-1]).sum()]), float(values[(counts < counts[-1] / 2).sum()])
+        return raw.bincount(minlength=NAN_BYTE)[1:NAN_BYTE]
 
-    @property
+    @cached_property
     def top(self) -> float:
-        return self._scales[0]
+        """Its largest block scale."""
+        return float(max(SCALE_VALUES[self._scale_counts > 0].tolist(), default=SCALE_VALUES[0]))
 
-    @property
-    def typical(self) -> float:
-        return self._scales[1]
+    @cached_property
+    def log_size(self) -> float:
+        """The mean logarithm of its block scales, without the outer tenths, where outliers and placeholders lie."""
+        ends = self._scale_counts.cumsum(0).double()
+        inner = F.pad(ends, (1, 0)).clamp(0.1 * ends[-1], 0.9 * ends[-1]).diff()
+        return float((inner * SCALE_VALUES.log()).sum() / inner.sum().clamp(min=1))
 
     def shares(self, other: "FusedMember") -> bool:
         return math.isclose(self.multiplier, other.multiplier, rel_tol=SAME_WITHIN)
@@ -117,10 +123,13 @@ class Readings:
 
     context: RepairContext
     mismatched: set[str]  # the first member of each such group
+    _usual: dict[tuple[str, str], list[float]] = field(default_factory=dict)
 
     def were_quantised_apart(self, group: list[FusedMember]) -> bool:
         if all(member.top < self._top for member in group):
             return True  # under one scale, the largest value would have reached the top
+        if self._is_the_rule and all(member.top >= self._top for member in group):
+            return True  # a quantiser that knows of no fusion; the few groups that share a scale do so by chance
         if (by_size := self._by_size(group)) is not None:
             return by_size
         return all(self._is_explained(member, group) for member in group)
@@ -134,28 +143,35 @@ class Readings:
     def _by_size(self, group: list[FusedMember]) -> bool | None:
         """Which reading leaves the members as large, beside each other, as those of healthy groups. None if neither."""
         low, high = (pick(group, key=lambda member: member.multiplier) for pick in (min, max))
-        ratio, usual = high.multiplier / low.multiplier, self._usual_ratio(high.matrix, low.matrix)
-        if usual is None or ratio < TELLING_RATIO:
+        ratio, peers = high.multiplier / low.multiplier, self._healthy_gaps(high.matrix, low.matrix)
+        usual = median(peers) if peers else 0
+        if_shared = abs(high.log_size - low.log_size - usual)
+        as_stored = abs(high.log_size - low.log_size + math.log(ratio) - usual)
+        if peers and ratio >= TELLING_RATIO:
+            return True if as_stored < if_shared / 2 else False if if_shared < as_stored / 2 else None
+        scatter = median(abs(peer - usual) for peer in peers) if peers else 0
+        if ratio < LEAST_RATIO or scatter > ALIKE:
             return None
-        if_shared = abs(math.log(high.typical / low.typical / usual))
-        as_stored = abs(math.log(high.typical / low.typical * ratio / usual))
-        return True if as_stored < if_shared / 2 else False if if_shared < as_stored / 2 else None
+        return True if as_stored < ALIKE else False if peers and if_shared < as_stored / 2 else None
 
-    def _usual_ratio(self, one: Weight, other: Weight) -> float | None:
+    def _healthy_gaps(self, one: Weight, other: Weight) -> list[float]:
+        """The difference in `log_size` between these two members, in a few groups that share a scale."""
         part, leaf, by_role = role_of(one.name).part, role_of(other.name).leaf, self.context.by_role
         pairs = ((matrix, by_role.get(role.sibling(leaf))) for role, matrix in by_role.items() if role.part == part)
-        healthy = (
-            FusedMember(self.context, first).typical / FusedMember(self.context, second).typical
+        gaps = (
+            FusedMember(self.context, first).log_size - FusedMember(self.context, second).log_size
             for first, second in pairs
             if second and (group := _group(self.context, first.name)) and group[0].matrix.name not in self.mismatched
         )
-        if (part, leaf) not in self._ratios:
-            self._ratios[part, leaf] = median(ratios) if (ratios := list(islice(healthy, SAMPLED_PEERS))) else None
-        return self._ratios[part, leaf]
+        if (part, leaf) not in self._usual:
+            self._usual[part, leaf] = list(islice(gaps, SAMPLED_PEERS))
+        return self._usual[part, leaf]
 
     @cached_property
-    def _ratios(self) -> dict[tuple[str, str], float | None]:
-        return {}
+    def _is_the_rule(self) -> bool:
+        """Whether most groups have different scales."""
+        groups = (_group(self.context, name) for name in self.context.matrices)
+        return len(self.mismatched) > len({group[0].matrix.name for group in groups if len(group) > 1}) / 2
 
     @cached_property
     def _top(self) -> float:

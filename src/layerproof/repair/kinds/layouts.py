@@ -1,28 +1,33 @@
 """Weights whose bytes are all there, in the wrong order or under the wrong name. Each is tried against the source."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from layerproof.formats.decoding import packed
-from layerproof.formats.matrices import cut, whole
-from layerproof.formats.nvfp4.codec import decode
-from layerproof.formats.nvfp4.format import TILE_COLUMNS, TILE_ROWS
+from layerproof.formats.matrices import Rows, cut, whole
+from layerproof.formats.nvfp4.codec import Packed, decode
+from layerproof.formats.nvfp4.format import BLOCK, TILE_COLUMNS, TILE_ROWS
 from layerproof.formats.nvfp4.swizzle import unswizzle
-from layerproof.formats.weight import Weight
+from layerproof.formats.weight import Format, Weight
 from layerproof.io.tensors import StoredTensor
-from layerproof.models.names import role_of
 from layerproof.repair.content import Content
 from layerproof.repair.context import RepairContext
 from layerproof.repair.draft import Draft
-from layerproof.repair.edits import Edits
+from layerproof.repair.edits import Edits, new_tensor
 from layerproof.repair.encoding import values_of
-from layerproof.repair.kind import Left, Mend, Steps, mends, one_by_one
+from layerproof.repair.kind import Mend, Steps, mends, one_by_one
 
-SIGNATURE_ROWS = 4  # enough to tell a layer's experts apart
+SIGNATURE_ROWS, SIGNATURE_COLUMNS = 8, 128  # enough to tell a model's experts apart, in 2 kB for each
+COMPARED_AT_ONCE = 256  # signatures, each with all the others
 ALIKE = 0.5  # a cosine: a matrix has 0.99 with its source, or 0.7 under AWQ's factors, and 0 with any other
+
+Order = Callable[[torch.Tensor], torch.Tensor]  # puts stored bytes in the order that loaders expect
 
 
 def swapped(codes: torch.Tensor) -> torch.Tensor:
@@ -66,38 +71,99 @@ def _is_swizzled_too(context: RepairContext, matrix: Weight) -> bool:
     return likeness(unswizzle(stored.scales)) > likeness(stored.scales)
 
 
-def mapped(draft: Draft, tensor: StoredTensor, change: Callable[[torch.Tensor], torch.Tensor]) -> Content:
+def mapped(draft: Draft, tensor: StoredTensor, order: Order) -> Content:
     rows, width = tensor.shape[0], tensor.length // tensor.shape[0]
 
     def make(start: int, stop: int) -> torch.Tensor:
         part = tensor.rows(start, stop)
-        return change(draft.load([part]).raw(part).view(-1, width))
+        return order(draft.load([part]).raw(part).view(-1, width))
 
     return Content.lazy(tensor.length, (rows, width), make)
 
 
-@mends("weights-exchanged", needs_measurements=True)
+@mends("sibling-mismatch", needs_measurements=True)
+def padded_scales(context: RepairContext, names: list[str]) -> Steps:
+    """Swizzling pads block scales to whole tiles, so that they no longer fit a matrix of any other size."""
+    draft, weights = context.draft, context.checkpoint.weights
+    tiled = {name: scales for name in names if name in weights and (scales := _as_whole_tiles(weights[name]))}
+    source_rows = context.rows_for({name: weights[name].shape for name in tiled})
+
+    def cropped(name: str) -> Mend | None:
+        matrix, (rows, columns) = weights[name], weights[name].shape
+        assert matrix.data and matrix.scales
+
+        def scales(order: Order, start: int, stop: int) -> torch.Tensor:
+            tiles = tiled[name].rows(start, _rounded_up(stop, TILE_ROWS))
+            return order(draft.load([tiles])[tiles])[: stop - start, : columns // BLOCK]
+
+        first = matrix.data.rows(0, TILE_ROWS)
+        codes = draft.load([first]).raw(first).view(first.shape)
+        theirs = _signature(values_of(draft, source_rows[name], 0, TILE_ROWS))
+
+        def likeness(order: Order) -> float:
+            return float(_signature(decode(Packed(codes, scales(order, 0, len(codes)), 1.0))) @ theirs)
+
+        orders: list[Order] = [unswizzle, torch.clone]  # or they were only padded
+        order = max(orders, key=likeness)
+        if not likeness(order) > ALIKE:
+            return None
+        new = new_tensor(matrix.scales.name, "F8_E4M3", (rows, columns // BLOCK))
+        content = Content.lazy(new.length, new.shape, partial(scales, order))
+        edits = Edits(tensors={new: content}, dropped={matrix.scales})
+        return Mend("Put the block scales in the order and shape that loaders expect.", [name], edits)
+
+    return one_by_one(source_rows, cropped)
+
+
+def _as_whole_tiles(weight: Weight) -> StoredTensor | None:
+    """The block scales that do not fit a matrix, if they have just the bytes of its tiles."""
+    scales = weight.scales
+    if not (weight.format is Format.NVFP4 and weight.defect and scales and len(weight.shape) == 2):
+        return None
+    shape = _rounded_up(weight.shape[0], TILE_ROWS), _rounded_up(weight.shape[1] // BLOCK, TILE_COLUMNS)
+    fits = weight.defect == weight.scales_misfit and weight.shape[1] % BLOCK == 0 and scales.length == math.prod(shape)
+    return scales._replace(dtype="F8_E4M3", shape=shape) if fits and scales.length else None
+
+
+def _rounded_up(size: int, step: int) -> int:
+    return size + -size % step
+
+
+@mends("weights-exchanged", "source-deviation", needs_measurements=True)
 def exchanged(context: RepairContext, names: list[str]) -> Steps:
-    """Each takes the tensors of the one that holds its values, the input scale among them."""
+    """Each takes the tensors of the one that holds its values, the input scale among them.
+
+    `projections` names an exchange only within a layer, and only where nothing else is wrong with the weight.
+    """
     alike: dict[object, list[Weight]] = defaultdict(list)
     for matrix in (context.matrices[name] for name in names if name in context.matrices):
-        alike[role_of(matrix.name)[:2], tuple((each.dtype, each.shape) for each in matrix.tensors)].append(matrix)
-    for group in alike.values():
+        alike[tuple((each.dtype, each.shape) for each in matrix.tensors)].append(matrix)
+    for group in (group for group in alike.values() if len(group) > 1):
         for matrix, holder in _holders(context, group):
-            if holder is None:
-                yield Left("No other weight holds its values.", [matrix.name])
-                continue
             contents = map(context.draft.content_of, holder.tensors)
             edits = Edits(tensors=dict(zip(matrix.tensors, contents, strict=True)))
             yield Mend("Took back its tensors from the weight that held them.", [matrix.name], edits)
 
 
-def _holders(context: RepairContext, group: list[Weight]) -> Iterator[tuple[Weight, Weight | None]]:
-    def signatures(of_source: bool) -> torch.Tensor:
-        rows = (context.source_rows(matrix.name) if of_source else (whole(matrix),) for matrix in group)
-        stacked = torch.stack([values_of(context.draft, each, 0, SIGNATURE_ROWS).flatten().clone() for each in rows])
-        return torch.nn.functional.normalize(stacked)
+def _holders(context: RepairContext, group: list[Weight]) -> Iterator[tuple[Weight, Weight]]:
+    """Each matrix whose source is most like another of the group, which is in turn most like that source."""
 
-    likeness, places = (signatures(True) @ signatures(False).T).max(1)
-    for matrix, cosine, place in zip(group, likeness.tolist(), places.tolist(), strict=True):
-        yield matrix, group[place] if cosine > ALIKE and group[place] is not matrix else None
+    def signatures(rows_of: Callable[[Weight], tuple[Rows, ...]]) -> torch.Tensor:
+        first_rows = (values_of(context.draft, rows_of(matrix), 0, SIGNATURE_ROWS) for matrix in group)
+        return torch.stack([_signature(rows[:, :SIGNATURE_COLUMNS]) for rows in first_rows])
+
+    ours, theirs = signatures(lambda each: (whole(each),)), signatures(lambda each: context.source_rows(each.name))
+    holders, owners = _most_alike(theirs, ours), _most_alike(ours, theirs)
+    for owner, holder in enumerate(holders):
+        if holder != owner and owners[holder] == owner and ours[holder] @ theirs[owner] > ALIKE:
+            yield group[owner], group[holder]
+
+
+def _most_alike(signatures: torch.Tensor, among: torch.Tensor) -> list[int]:
+    return torch.cat([(some @ among.T).argmax(1) for some in signatures.split(COMPARED_AT_ONCE)]).tolist()
+
+
+def _signature(rows: torch.Tensor) -> torch.Tensor:
+    """A unit vector of the sums of neighbours, which are the same whichever way round the nibbles are."""
+    sums = F.pad(rows, (0, rows.shape[1] % 2)).unflatten(1, (-1, 2)).sum(-1)
+    return F.normalize(sums.flatten(), dim=0).nan_to_num(0)

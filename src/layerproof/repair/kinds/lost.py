@@ -27,6 +27,8 @@ def weights(context: RepairContext, names: list[str]) -> Steps:
     context.trusted_source()
     if any(damage.kind is DamageKind.OUTSIDE for damage in shards):
         raise CannotMendError("A shard lies outside the checkpoint. Move it in.")
+    if not all(context.draft.can_hold(damage.file) for damage in shards):
+        raise CannotMendError("The index gives a shard a name that no file of the copy can have.")
     wanted = wanted_weights(context)
     rows = context.rows_for({name: as_matrix(weight).shape for name, weight in wanted.items()})
     steps = list(one_by_one(wanted, lambda name: _restored(context, wanted[name], rows.get(name))))

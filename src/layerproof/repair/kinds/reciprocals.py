@@ -54,7 +54,8 @@ def _global_scales(context: RepairContext, scales: list[ScalarScale], flagged: s
         alike = peers[context.structure.roles[scale.weight].part][:SAMPLED_PEERS]
         usual = median(peer.multiplier for peer in alike) if alike else 1 / scale.multiplier
         fits = 1 / RECIPROCAL_WITHIN < usual * scale.multiplier < RECIPROCAL_WITHIN
-        if _formed_reciprocals(scale) or (fits and not (alike and all(map(_is_formed, alike)))):
+        has_no_telling_bits = not (alike and all(map(_is_formed, alike)))
+        if _formed_reciprocals(scale) or _partners_reciprocals(context, scale) or (fits and has_no_telling_bits):
             yield scale
 
 
@@ -82,13 +83,16 @@ def _formed_reciprocals(scale: ScalarScale) -> list[float]:
     return [value for value in reciprocals(scale.stored) if is_formed(value, divisor=scale.multiplier != scale.stored)]
 
 
+def _partners_reciprocals(context: RepairContext, scale: ScalarScale) -> list[float]:
+    """Those that a fused partner has as its global scale."""
+    matrix = context.matrices[scale.name]
+    shared = set(map(float, partners_scales(context, matrix))) if matrix.global_scale else set()
+    return [value for value in reciprocals(scale.stored) if value in shared]
+
+
 def _original(context: RepairContext, scale: ScalarScale) -> float:
     """Of two numbers with the same reciprocal, the one that a quantiser would give, or that a fused partner has."""
-    matrix = context.matrices[scale.name]
-    if formed := _formed_reciprocals(scale):
-        return formed[0]
-    shared = set(map(float, partners_scales(context, matrix))) if matrix.global_scale else set()
-    return max(reciprocals(scale.stored), key=shared.__contains__)
+    return (_formed_reciprocals(scale) or _partners_reciprocals(context, scale) or reciprocals(scale.stored))[0]
 
 
 def _tensor_of(context: RepairContext, scale: ScalarScale) -> StoredTensor | None:
