@@ -177,7 +177,7 @@ class ServingSettings(Section):
             is_url = False
         if not is_url or not url.isprintable() or " " in url:
             raise ValueError("give a URL such as http://localhost:8000")
-        return url.rstrip("/").removesuffix("/v1")
+        return re.sub(r"/v1(/models|(/chat)?/completions)?$", "", url.rstrip("/"))
 
     @field_validator("command", mode="before")
     @classmethod

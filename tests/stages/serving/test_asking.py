@@ -1,8 +1,11 @@
 """The clients, against replies that were recorded from vLLM and llama.cpp, and against those that SGLang documents."""
 
 import copy
+import html
+import json
 import logging
 import threading
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from layerproof.core.errors import CannotRunError, TransientError, UsageError
 from layerproof.core.findings import Finding
 from layerproof.settings.sections import ServingSettings
 from layerproof.stages.serving.client import ModelCard, NotFiniteError, served_model
-from layerproof.stages.serving.connection import KEY_VARIABLE, Connection
+from layerproof.stages.serving.connection import KEY_VARIABLE, Connection, is_this_machine, quoted
 from layerproof.stages.serving.prompts import Corpus
 from layerproof.stages.serving.questions import ask
 from layerproof.stages.serving.sglang import SglangClient
@@ -26,11 +29,11 @@ PROMPT = [504, 3575, 282, 4649, 314, 7042, 30, 17097, 241, 115, 40993]
 MODELS = {"/v1/models": recorded("vllm-models")}
 
 
-def asked(answers, tmp_path, **settings):
+def asked(answers, tmp_path, positions=None, **settings):
     """With no tokenizer, so that only the scoring is asked for."""
     (tmp_path / "config.json").write_bytes((CHECKPOINTS / "llama-bf16/config.json").read_bytes())
     with StandIn(answers) as server:
-        return ask(server.url, open_folder(tmp_path), Corpus(PROMPT, [], None, 256), ServingSettings(**settings))
+        return ask(server.url, open_folder(tmp_path), Corpus(PROMPT, [], positions, 256), ServingSettings(**settings))
 
 
 def vllm_reply():
@@ -67,6 +70,63 @@ def test_what_is_no_log_probability_is_not_compared(value, error):
     reply["choices"][0]["logprobs"]["top_logprobs"][3]["token_id:227"] = value
     with pytest.raises(error):
         scored_by_vllm(reply)
+
+
+@pytest.mark.parametrize("nothing", [-9999.0, float("-inf")])
+def test_some_token_must_have_a_probability(nothing):
+    reply = vllm_reply()
+    position = reply["choices"][0]["logprobs"]["top_logprobs"][3]
+    position.update(dict.fromkeys(position, nothing) | {"token_id:227": 0.0})
+    assert scored_by_vllm(reply).ids[0, 13, 0] == 227
+    position["token_id:227"] = nothing
+    with pytest.raises(NotFiniteError):
+        scored_by_vllm(reply)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda choices: choices.clear(), "did not score all"),
+        (lambda choices: choices[0]["prompt_logprobs"].pop(0), "did not score all"),
+        (lambda choices: choices[0]["prompt_logprobs"][4].clear(), "it gave 0 where 2"),
+        (lambda choices: choices[0].update(logprobs=None), "does not answer as vLLM does"),
+        (lambda choices: choices[0].update(token_ids=[-1] * 6), "-1, which is no token id"),
+    ],
+)
+def test_a_reply_that_lacks_a_part_is_not_compared(damage, words):
+    reply = vllm_reply()
+    damage(reply["choices"])
+    with pytest.raises(CannotRunError, match=words):
+        scored_by_vllm(reply)
+
+
+def answering(body):
+    """Sure of one token, everywhere."""
+    prompt, decoded = {"1": {"logprob": 0.0}}, {"top_logprobs": [{"token_id:1": 0.0}] * body["max_tokens"]}
+    choice = {"token_ids": [1] * body["max_tokens"], "finish_reason": "length", "logprobs": decoded}
+    return 200, {
+        "choices": [
+            choice | {"index": at, "prompt_logprobs": [prompt] * len(ids)} for at, ids in enumerate(body["prompt"])
+        ]
+    }
+
+
+@pytest.mark.parametrize(
+    ("positions", "served", "listed"), [(256, 256, None), (None, 4096, "past 256 "), (4096, 64, "past 56 ")]
+)
+def test_the_context_that_was_not_compared_is_listed(positions, served, listed, tmp_path):
+    models = {"/v1/models": (200, {"data": [{"id": "m", "max_model_len": served}]})}
+    answers = asked(models | {"/v1/completions": answering}, tmp_path, positions, top_logprobs=1)
+    assert answers.unfinished is None
+    assert [listed in each.what for each in answers.results if "context" in each.what] == [True] * bool(listed)
+
+
+def test_the_servers_folder_is_noted_if_it_is_here_and_another(tmp_path):
+    def noted(root):
+        return asked({"/v1/models": (200, {"data": [{"id": "m", "root": str(root)}]})}, tmp_path).other_folder
+
+    assert noted(CHECKPOINTS / "llama-ct") == CHECKPOINTS / "llama-ct"
+    assert noted(tmp_path) is noted("org/model") is noted("\0") is None
 
 
 def test_a_server_that_answers_nan_is_an_error(tmp_path):
@@ -119,6 +179,28 @@ def test_the_key_is_sent_and_never_repeated(monkeypatch, tmp_path, caplog):
     with StandIn(MODELS) as server, Connection(server.url, 60) as connection:
         served_model(connection, None)
     assert server.requests == [("/v1/models", f"Bearer {KEY}", None)]
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [str, repr, quote, html.escape, lambda key: json.dumps(json.dumps(key)), lambda key: key.replace("<", r"\u003c")],
+)
+def test_the_key_is_cut_out_however_it_is_escaped(escape, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, key := r"""not-leak+/<'"\ .*=end""")
+    assert quoted(f"bad {escape(key)}!").replace("\\", "").replace('"', "").replace("'", "") == "bad [key]!"
+
+
+def test_a_proxy_gets_no_request_for_this_machine(monkeypatch):
+    with StandIn(MODELS) as proxy, StandIn(MODELS) as server:
+        for name in ("http_proxy", "all_proxy"):
+            monkeypatch.setenv(name, proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        for host in ("127.0.0.1", "localhost", "0.0.0.0"):
+            with Connection(f"http://{host}:{server.server_port}", 60) as connection:
+                served_model(connection, None)
+    assert (len(server.requests), proxy.requests) == (3, [])
+    assert all(map(is_this_machine, ["127.0.1.1", "::1", "::", "localhost."]))
+    assert not any(map(is_this_machine, ["10.0.0.1", "localhost.example", "gpu-box"]))
 
 
 def test_a_key_that_no_header_can_carry_is_refused_unseen(monkeypatch):

@@ -5,26 +5,30 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from layerproof.checkpoint.opening import open_folder
 from layerproof.settings import Settings
 from layerproof.stages.quality.text import read_text
+from layerproof.stages.serving.causes import hypotheses
 from layerproof.stages.serving.check import evaluate_serving
 from layerproof.stages.serving.client import ModelCard, ScoredText
+from layerproof.stages.serving.comparison import kl, share_of_change
+from layerproof.stages.serving.passes import Passes, Setup
 from layerproof.stages.serving.prompts import Corpus
 from layerproof.stages.serving.questions import Answers
 from layerproof.streaming.tokens import Tokens
-from tests.support.checkpoints import CHECKPOINTS
-from tests.support.streaming import torch_device
+from tests.support.checkpoints import CHECKPOINTS, copy_of
+from tests.support.streaming import reconfigure, torch_device
+from tests.support.vllm import with_unshared_scales
 
 MODEL, LENGTH, PROMPT = CHECKPOINTS / "llama-bf16", 256, 192
 
 
-def scores_of(**config):
+def scores_of(folder=MODEL, **config):
     text = Tokens(open_folder(MODEL), 272, False).encode(read_text(Settings().quality))
     sequences = torch.tensor(Corpus(text, [], None, 2 * LENGTH).prompts(0, None)[0])[:, :LENGTH]
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16, **config)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **config)
     with torch.no_grad():
         logprobs, ids = model(sequences[:, :-1]).logits.float().log_softmax(-1).topk(20)
     return ScoredText(sequences.numpy(), PROMPT, ids.numpy(), logprobs.double().numpy())
@@ -35,8 +39,8 @@ def healthy():
     return scores_of()
 
 
-def judged(scores, model=MODEL, source=None, kv_cache_dtype=None, device="cpu", **settings):
-    answers = Answers("vLLM", ModelCard(id="tiny"), kv_cache_dtype, scores)
+def judged(scores, model=MODEL, source=None, kv_cache_dtype=None, device="cpu", other_folder=None, **settings):
+    answers = Answers("vLLM", ModelCard(id="tiny"), kv_cache_dtype, scores, other_folder=other_folder)
     given = torch_device(device), open_folder(model), source and open_folder(source)
     return evaluate_serving(*given, answers, Settings(**settings))
 
@@ -103,3 +107,73 @@ def test_an_fp8_cache_that_the_server_tells_of_must_have_been_asked_for(healthy)
     (finding,) = judged(healthy, kv_cache_dtype="fp8").findings
     assert finding.rule == "server-quantises-kv-cache"
     assert judged(healthy, kv_cache_dtype="fp8", serving={"kv_cache_dtype": "fp8_e4m3"}).findings == []
+
+
+@pytest.mark.parametrize(
+    ("cache", "is_fault"), [("nvfp4", True), ("int8_per_token_head", True), ("fp8_ds_mla", False), ("float16", False)]
+)
+def test_so_must_any_other_quantised_cache_that_the_engine_does_not_choose_itself(healthy, cache, is_fault):
+    rules = [finding.rule for finding in judged(healthy, kv_cache_dtype=cache).findings]
+    assert rules == ["server-quantises-kv-cache"] * is_fault
+
+
+@pytest.mark.slow
+def test_a_cache_that_we_cannot_emulate_leaves_a_small_mismatch_undecided_and_excuses_no_large_one(healthy):
+    small = replace(healthy, logprobs=healthy.logprobs - np.random.default_rng(0).uniform(0, 0.1, healthy.ids.shape))
+    assert [finding.rule for finding in judged(small).findings] == ["server-answers-differ"]
+    outcome = judged(small, kv_cache_dtype="fp8_ds_mla")
+    assert outcome.findings == [] and "cannot round as its fp8_ds_mla KV cache" in outcome.unfinished
+    (finding,) = judged(swapped_at(healthy, slice(None)), kv_cache_dtype="fp8_ds_mla").findings
+    assert finding.rule == "server-answers-differ"
+
+
+@pytest.mark.slow
+def test_flat_logits_are_found_though_the_tokens_that_they_list_hold_next_to_nothing(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=2**16, **sizes), dtype=torch.bfloat16)
+    model.lm_head.weight.data *= 50  # as sure of itself as a trained one
+    model.save_pretrained(tmp_path)
+    scores = scores_of(tmp_path)
+    assert judged(scores, tmp_path).findings == []
+    scores.ids[:, PROMPT - 1 :], scores.logprobs[:, PROMPT - 1 :] = np.arange(20), -np.log(2**16)
+    (finding,) = judged(scores, tmp_path).findings
+    assert finding.rule == "server-answers-differ" and finding.measured > 0.1
+
+
+def test_an_export_within_the_limit_is_found_if_the_server_names_it_and_answers_as_it_does(healthy, tmp_path):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    for weight in model.model.layers.parameters():
+        weight.data.copy_(weight.float() * (1 + 0.004 * torch.randn(weight.shape)))
+    model.save_pretrained(other := tmp_path / "other")
+    outcome = judged(scores_of(other), other_folder=other)
+    assert [finding.rule for finding in outcome.findings] == ["server-has-another-checkpoint"]
+    assert outcome.metrics.mean_kl < outcome.metrics.limit_kl
+    assert judged(healthy, other_folder=other).findings == []  # a container's folder may have the name of one of ours
+    assert judged(healthy, other_folder=copy_of(MODEL.name, tmp_path)).findings == []
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("name", ["llama-ct-mixed", "llama-ct-a16", "qwen3-moe-modelopt", "deepseek-v3-modelopt"])
+def test_every_hypothesis_changes_our_pass_on_the_device_as_it_does_on_the_cpu(name, device, tmp_path):
+    """The stage only logs a fault that it cannot replay, so each is run here by itself."""
+    if name == "qwen3-moe-modelopt":
+        folder = with_unshared_scales(CHECKPOINTS / name, tmp_path / name)
+    else:
+        folder = copy_of(name, tmp_path)
+    rope = {"rope_type": "linear", "factor": 3.0, "rope_theta": 50_000.0}
+    checkpoint = open_folder(reconfigure(folder, "config.json", rope_parameters=rope))
+    source = CHECKPOINTS / f"{name.partition('-ct')[0].removesuffix('-modelopt')}-bf16"
+    scores, plain = scores_of(source), Setup(checkpoint)
+    here = Passes(torch_device(device), scores, Settings())
+    on_cpu = here if device == "cpu" else Passes(torch.device("cpu"), scores, Settings())
+    assert np.median(kl(here.in_fp32(plain), on_cpu.in_fp32(plain))) < 1e-6
+    answers = Answers("vLLM", ModelCard(id="tiny"), None, scores)
+    for hypothesis in hypotheses(checkpoint, open_folder(source), answers, Settings()):
+        words, change = next(iter(hypothesis.variants.items()))
+        before, after = on_cpu.in_fp32(plain), on_cpu.in_fp32(change(plain))
+        assert share_of_change(here.in_fp32(change(plain)), before, after).value > 0.5, words
+        assert share_of_change(here.in_bf16(change(plain)), before, after, here.in_bf16(plain)).value > 0.1, words

@@ -22,7 +22,7 @@ def test_it_is_skipped_without_a_server():
     )
 
 
-@pytest.mark.parametrize("url", [URL, f"{URL}/", f"{URL}/v1", f" {URL}/v1/"])
+@pytest.mark.parametrize("url", [URL, f"{URL}/", f"{URL}/v1", f" {URL}/v1/", f"{URL}/v1/chat/completions"])
 def test_the_flag_adds_the_stage_and_takes_an_openai_base_url(url):
     settings = ValidateFlags(config="quick", endpoint=url).settings()
     assert (settings.stages, settings.serving.endpoint) == (["structure", "projections", "serving"], URL)

@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from layerproof.checkpoint.description import CONFIG, Checkpoint
+from layerproof.checkpoint.description import Checkpoint
 from layerproof.checkpoint.opening import open_folder
+from layerproof.core.errors import LayerproofError
 from layerproof.core.findings import Rule
 from layerproof.formats.weight import Format
 from layerproof.models.names import role_of
 from layerproof.models.rope import USUAL_THETA, rope_tables
 from layerproof.settings import Settings
-from layerproof.stages.serving.client import ModelCard
 from layerproof.stages.serving.connection import quoted
 from layerproof.stages.serving.passes import Setup, quantisation_of
+from layerproof.stages.serving.questions import Answers
 from layerproof.streaming.emulation import Rounding
 
 KV_CACHE_DTYPES = {"fp8": Rounding.FP8, "fp8_e4m3": Rounding.FP8, "fp8_e5m2": Rounding.FP8_E5M2}
@@ -29,18 +30,19 @@ class Hypothesis:
     rule: Rule | None  # None for a way of serving that the checkpoint or the settings call for
     # By words that read on from "with". The others are tried only if the first is on the right track.
     variants: dict[str, Variant]
+    is_suspected: bool = False  # from what the server says or the checkpoint holds: it is tried even within the limit
 
 
 def hypotheses(
-    checkpoint: Checkpoint, source: Checkpoint | None, card: ModelCard, settings: Settings
+    checkpoint: Checkpoint, source: Checkpoint | None, answers: Answers, settings: Settings
 ) -> list[Hypothesis]:
     """Those that are no fault first. A cause comes before a checkpoint that would have it too."""
     found = [
         *_activations(checkpoint, settings),
         *_fused_scales(checkpoint),
         *_kv_caches(checkpoint, settings),
-        *_ropes(checkpoint, card),
-        *_other_checkpoints(checkpoint, source, card),
+        *_ropes(checkpoint, answers.card.max_model_len or 0),
+        *_other_checkpoints(answers.other_folder, source),
     ]
     return sorted(found, key=lambda hypothesis: hypothesis.rule is not None)
 
@@ -88,13 +90,13 @@ def _fused_scales(checkpoint: Checkpoint) -> Iterator[Hypothesis]:
     if len(are_routed) == 2:  # some kernels keep the experts' scales apart
         variants[f"{_MERGED} (but for the routed experts)"] = _emulating(shared_scales=True)
     if are_routed:
-        yield Hypothesis(SERVER_MERGES_FUSED_SCALES, variants)
+        yield Hypothesis(SERVER_MERGES_FUSED_SCALES, variants, is_suspected=True)
 
 
 SERVER_QUANTISES_KV_CACHE = Rule(
     "server-quantises-kv-cache",
     blame="engine",
-    summary="The server keeps an FP8 KV cache that neither the checkpoint nor the settings ask for.",
+    summary="The server keeps a quantised KV cache that neither the checkpoint nor the settings ask for.",
     why="Keys and values lose most of their bits, under scales that nobody calibrated.",
     hint="Start the server without --kv-cache-dtype. If it is meant, say so: --set serving.kv_cache_dtype=fp8.",
 )
@@ -127,7 +129,7 @@ def own_rope(checkpoint: Checkpoint) -> dict[str, Any]:
     return tables.get("full_attention") or next(iter(tables.values()))
 
 
-def _ropes(checkpoint: Checkpoint, card: ModelCard) -> Iterator[Hypothesis]:
+def _ropes(checkpoint: Checkpoint, served_length: int) -> Iterator[Hypothesis]:
     def rope(**keys: Any) -> Variant:
         return lambda setup: replace(setup, rope=keys)
 
@@ -137,17 +139,18 @@ def _ropes(checkpoint: Checkpoint, card: ModelCard) -> Iterator[Hypothesis]:
     if type(positions) is int and positions > 0:
         # Qwen's configs give 40,960 positions, and its cards tell YaRN that there were 32,768.
         trained = own.get("original_max_position_embeddings") or 2 ** (positions.bit_length() - 1)
-        stretch = [card.max_model_len / trained] if (card.max_model_len or 0) > positions and card.max_model_len else []
+        stretch = [served_length / trained] if served_length > positions else []
         factors = dict.fromkeys([*stretch, *USUAL_FACTORS])
-        pairs = [(factor, original) for original in (trained, positions, None) for factor in factors]
+        pairs = [(factor, original) for original in (trained, positions) for factor in factors]
+        pairs += [(factor, int(positions / factor)) for factor in factors]
         yarn = {
             f"YaRN rope scaling by {factor:.3g} from {original:,} positions": rope(
                 rope_type="yarn", factor=factor, original_max_position_embeddings=original
             )
-            for factor, original in ((factor, original or int(positions / factor)) for factor, original in pairs)
+            for factor, original in pairs
             if original and (own["rope_type"], own.get("factor"), trained) != ("yarn", factor, original)
         }
-        yield Hypothesis(SERVER_ROPE_DIFFERS, dict(list(yarn.items())[:MOST_VARIANTS]))
+        yield Hypothesis(SERVER_ROPE_DIFFERS, dict(list(yarn.items())[:MOST_VARIANTS]), is_suspected=bool(stretch))
         linear = {f"linear rope scaling by {by:.3g}": rope(rope_type="linear", factor=by) for by in sorted(factors)}
         yield Hypothesis(SERVER_ROPE_DIFFERS, linear)
     if own["rope_theta"] not in (None, USUAL_THETA):
@@ -164,11 +167,11 @@ SERVER_HAS_ANOTHER_CHECKPOINT = Rule(
 )
 
 
-def _other_checkpoints(checkpoint: Checkpoint, source: Checkpoint | None, card: ModelCard) -> Iterator[Hypothesis]:
+def _other_checkpoints(folder: Path | None, source: Checkpoint | None) -> Iterator[Hypothesis]:
     """The folder that the server names, if it is on this machine, and the source. Neither's code is trusted."""
     others = {}
-    if card.root and (named := _checkpoint_at(card.root, unless=checkpoint)):
-        others[f"another checkpoint, the export at {quoted(card.root)}"] = named
+    if folder and (named := _checkpoint_at(folder)):
+        others[f"another checkpoint, the export at {quoted(str(folder))}"] = named
     if source:
         others["another checkpoint, the source"] = source
     for words, other in others.items():
@@ -178,14 +181,13 @@ def _other_checkpoints(checkpoint: Checkpoint, source: Checkpoint | None, card: 
             as_engines_do = _emulating(shared_scales=True, shared_expert_scales=True)
             return replace(as_engines_do(setup), checkpoint=other, trust_remote_code=False)
 
-        yield Hypothesis(SERVER_HAS_ANOTHER_CHECKPOINT, {words + f", and {_MERGED}" * merged: instead})
+        variants: dict[str, Variant] = {f"{words}, and {_MERGED}" if merged else words: instead}
+        yield Hypothesis(SERVER_HAS_ANOTHER_CHECKPOINT, variants, is_suspected=other is not source)
 
 
-def _checkpoint_at(root: str, unless: Checkpoint) -> Checkpoint | None:
+def _checkpoint_at(folder: Path) -> Checkpoint | None:
     try:
-        if not Path(root, CONFIG).is_file() or (Path(unless.id).is_dir() and Path(root).samefile(unless.id)):
-            return None
-        found = open_folder(Path(root).absolute())
-    except (OSError, ValueError):
+        found = open_folder(folder)
+    except (OSError, ValueError, LayerproofError):
         return None
     return None if found.damage else found

@@ -1,5 +1,6 @@
 """Holds the server's log-probabilities against our own passes. This runs in the worker."""
 
+import re
 from dataclasses import replace
 
 import torch
@@ -27,7 +28,9 @@ from layerproof.streaming.plan import make_plan
 
 # Hypotheses that do not bring the server within the limit are named if they explain this share of the excess.
 MOSTLY_EXPLAINED = 0.8
-_PLAIN_CACHES = (None, "auto", "bfloat16", "bf16", "float16")
+# A KV cache that we cannot emulate may explain this many nats. FP8 adds 0.005 to a small model's.
+MOST_FROM_A_CACHE = 0.1
+_QUANTISED_CACHE = re.compile(r"fp[48]|int[48]|quant|k\dv\d")  # among the engines' names for --kv-cache-dtype
 
 
 def evaluate_serving(
@@ -39,14 +42,18 @@ def evaluate_serving(
         message = f"The server answers with the token {scores.highest_id:,}, and the checkpoint has {vocabulary:,} ids."
         return Outcome(findings=[SERVER_HAS_ANOTHER_CHECKPOINT.at(f"{message} It serves another checkpoint.")])
     passes, told = Passes(device, scores, settings), _as_the_server_tells(shards, answers, settings)
-    found = explain(passes, told, hypotheses(shards, source, answers.card, settings))
-    findings = _mismatch(found, answers, passes)
-    if (cache := told.emulation.kv_cache) and cache not in meant_kv_caches(shards, settings):
-        findings.append(SERVER_QUANTISES_KV_CACHE.at(_of_the_cache(answers, found)))
+    found = explain(passes, told, hypotheses(shards, source, answers, settings))
+    cache = answers.kv_cache_dtype or ""
+    is_emulated = cache in KV_CACHE_DTYPES and passes.emulates_the_cache
+    unfinished = None if is_emulated else _put_down_to(cache, found)
+    findings = [] if unfinished else _mismatch(found, answers)
+    if _is_unasked(cache, shards, settings) and SERVER_QUANTISES_KV_CACHE not in found.faults:
+        findings.append(_unasked_cache(cache, found, is_emulated=is_emulated))
     whole = found.healthy.whole
     return Outcome(
         findings=findings,
-        not_checked=[] if findings else _not_checked(found, settings),
+        unfinished=unfinished,
+        not_checked=[] if findings or unfinished else _not_checked(found, settings),
         metrics=ServingMetrics(
             served_with=str(replace(found.setup.emulation, shared_scales=False, shared_expert_scales=False)),
             tokens=whole.tokens,
@@ -76,10 +83,31 @@ def _as_the_server_tells(shards: Checkpoint, answers: Answers, settings: Setting
     return Setup(shards, settings.trust_remote_code, emulation, rope)
 
 
-def _of_the_cache(answers: Answers, found: Explanation) -> str:
+def _is_unasked(cache: str, shards: Checkpoint, settings: Settings) -> bool:
+    meant = meant_kv_caches(shards, settings)
+    if cache in KV_CACHE_DTYPES:
+        return KV_CACHE_DTYPES[cache] not in meant
+    # vLLM chooses fp8_ds_mla by itself, for DeepSeek's sparse attention.
+    return not meant and cache != "fp8_ds_mla" and bool(_QUANTISED_CACHE.search(cache))
+
+
+def _unasked_cache(cache: str, found: Explanation, *, is_emulated: bool) -> Finding:
+    kind = "an FP8" if "fp8" in cache else "a quantised"
+    it_is = "With that replayed in our own pass, it is" if is_emulated else "It is"
+    return SERVER_QUANTISES_KV_CACHE.at(
+        f"The server says that it keeps {kind} KV cache ({cache}), which nobody asked for. "
+        f"{it_is} {_figures(found.comparison.whole)}."
+    )
+
+
+def _put_down_to(cache: str, found: Explanation) -> str | None:
+    """Why there is no verdict, if a cache that our floor leaves out may be all that puts the server over the limit."""
+    excesses = [band.kl - band.limit for band in found.comparison.over_limit]
+    if found.faults or not (_QUANTISED_CACHE.search(cache) and excesses and max(excesses) < MOST_FROM_A_CACHE):
+        return None
     return (
-        f"The server says that it keeps an FP8 KV cache ({answers.kv_cache_dtype}), which nobody asked for. With that "
-        f"replayed in our own pass, it is {_figures(found.comparison.whole)}."
+        f"the server is {_figures(found.comparison.telling)}, but our pass cannot round as its {cache} KV cache does "
+        "for this model; start it with a 16-bit cache to compare"
     )
 
 
@@ -93,12 +121,15 @@ SERVER_ANSWERS_DIFFER = Rule(
 )
 
 
-def _mismatch(found: Explanation, answers: Answers, passes: Passes) -> list[Finding]:
+def _mismatch(found: Explanation, answers: Answers) -> list[Finding]:
     if not (found.faults or found.comparison.over_limit):
         return []
     before = found.healthy.telling
     after = next(band for band in found.comparison.bands if band.name == before.name)
     opening = f"Over {before.name}, the server is {_figures(before)}."
+    if not found.healthy.over_limit:
+        shown = "That is within the limit, but its errors are the very ones that this makes in our own pass."
+        return [rule.at(f"The server runs with {words}. {opening} {shown}") for rule, words in found.faults.items()]
     is_mended = not found.comparison.over_limit
     if found.faults and (is_mended or after.kl - after.floor < (1 - MOSTLY_EXPLAINED) * (before.kl - before.floor)):
         rest = "" if is_mended else " That explains most of it, but not all."
@@ -114,16 +145,14 @@ def _mismatch(found: Explanation, answers: Answers, passes: Passes) -> list[Find
     if found.faults:
         message = f"{opening} It seems to run with {' and with '.join(found.faults.values())}, which explains a part."
     else:
-        message = f"{opening} No cause that we replayed explains it. {_suspects(found, answers, passes)}"
+        message = f"{opening} No cause that we replayed explains it. {_where_to_look(found, answers)}"
     return [SERVER_ANSWERS_DIFFER.at(message, measured=before.kl, limit=before.limit)]
 
 
-def _suspects(found: Explanation, answers: Answers, passes: Passes) -> str:
-    _, start, end, _ = bands = found.healthy.bands
-    over = [band for band in bands if band in found.healthy.over_limit]
-    if answers.kv_cache_dtype not in _PLAIN_CACHES and not passes.emulates_the_cache:
-        return f"Its KV cache is {answers.kv_cache_dtype}, whose rounding our pass does not emulate for this model."
-    if start not in over and end not in over and bands[-1] in over:
+def _where_to_look(found: Explanation, answers: Answers) -> str:
+    _, start, end, decoding = found.healthy.bands
+    over = found.healthy.over_limit
+    if start not in over and end not in over and decoding in over:
         return "The prompt is scored rightly, so suspect the kernels that decode, CUDA graphs or speculative decoding."
     if start not in over:
         return "The start of the prompt is right, so suspect rope, a sliding window, chunked prefill or the KV cache."

@@ -17,10 +17,11 @@ TopLogprobs = dict[int, float]  # by token id
 # Each is given, or the server would take its own from generation_config.json.
 PLAIN_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 MAX_TOTAL_PROBABILITY = 1.05  # log-probabilities that were rounded to bf16 may add up to a little over 1
+MINUS_INFINITY = -9999.0  # as OpenAI's API writes it
 
 
 class NotFiniteError(Exception):
-    """The server's log-probabilities hold NaN."""
+    """The server's log-probabilities hold NaN, or are minus infinity for every token."""
 
 
 class ModelCard(BaseModel):
@@ -81,9 +82,8 @@ class Client(ABC):
         """The prompts have one length. The rest is sampled, since greedy text soon loops and then shows nothing."""
         completions = self.complete(prompts, new_tokens, top=top, seed=seed)
         length = len(prompts[0]) + new_tokens
-        if [(len(each.tokens), len(each.logprobs)) for each in completions] != [(new_tokens, length - 1)] * len(
-            prompts
-        ):
+        counts = [(len(each.tokens), len(each.logprobs)) for each in completions]
+        if counts != [(new_tokens, length - 1)] * len(prompts):
             raise CannotRunError(f"{self.title} did not score all {length:,} tokens of a text; lower serving.tokens")
         positions = [position for completion in completions for position in completion.logprobs]
         if any(np.isnan(logprob) for position in positions for logprob in position.values()):
@@ -92,9 +92,13 @@ class Client(ABC):
             raise too_few_logprobs(f"it gave {fewest} where {top} were asked for")
         likeliest = [sorted(position.items(), key=lambda entry: -entry[1])[:top] for position in positions]
         ids, logprobs = np.moveaxis(np.reshape(likeliest, (len(prompts), length - 1, top, 2)), -1, 0)
+        if logprobs[..., 0].min() <= MINUS_INFINITY:
+            raise NotFiniteError
         if np.exp(logprobs.clip(max=1)).sum(-1).max() > MAX_TOTAL_PROBABILITY:
             raise CannotRunError("the server answers logits, not log-probabilities; start it without --logprobs-mode")
         sequences = [prompt + completion.tokens for prompt, completion in zip(prompts, completions, strict=True)]
+        if (lowest := min(ids.min(), *map(min, sequences))) < 0:
+            raise CannotRunError(f"the server answers with {lowest:.0f}, which is no token id")
         return ScoredText(np.array(sequences), len(prompts[0]), ids.astype(np.int64), logprobs)
 
     @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from layerproof.stages.serving.client import ScoredText
 from layerproof.stages.serving.passes import Distributions, Passes, Setup
-from layerproof.streaming.divergence import mean_of
+from layerproof.streaming.divergence import Estimate, mean_of
 
 # How many times the floor a healthy server may be. Kernels differ in where they round to 16 or 8 bits, but NVFP4's
 # rounding is fixed by the format.
@@ -53,7 +53,7 @@ class Agreement:
 
 def compare(passes: Passes, setup: Setup) -> Agreement:
     reference = passes.in_fp32(setup.unrounded)
-    theirs, ours = kl(passes.server, reference), kl(passes.in_bf16(setup), reference)
+    theirs, ours = server_kl(passes, setup), kl(passes.in_bf16(setup), reference)
     slack = NVFP4_SLACK if setup.emulation.fp4_activations else SLACK
     if setup.emulation.fp4_activations:  # they may be few, and then the other rounding counts too
         others = _mean(kl(passes.in_bf16(setup.unrounded), reference))
@@ -68,9 +68,21 @@ def compare(passes: Passes, setup: Setup) -> Agreement:
     return Agreement([band(name, tokens) for name, tokens in _bands(passes.scores).items()])
 
 
-def distance(passes: Passes, one: Distributions, other: Distributions, band: Band) -> float:
-    """The mean KL divergence over the tokens of `band`."""
-    return _mean(kl(one, other)[_bands(passes.scores)[band.name]])
+def mean_over(band: Band, passes: Passes, divergences: np.ndarray) -> float:
+    return _mean(divergences[_bands(passes.scores)[band.name]])
+
+
+def server_kl(passes: Passes, setup: Setup) -> np.ndarray:
+    """From the reference, for each token.
+
+    A server whose logits are flat lists tokens that hold next to nothing, so the two would agree that the rest holds
+    all. Where one token of our rest outweighs its whole list, the divergence of that token counts instead.
+    """
+    divergences, listed = kl(passes.server, passes.in_fp32(setup.unrounded)), passes.server[:, :-1]
+    at_most = listed.min(1)  # what the server can have given to a token that it does not list
+    ours = np.maximum(passes.likeliest_of_rest(setup.unrounded), at_most)
+    overlooked = ours * np.log(ours / at_most) - ours + at_most
+    return np.where(ours > 2 * listed.sum(1), np.maximum(divergences, overlooked), divergences)
 
 
 def kl(one: Distributions, other: Distributions) -> np.ndarray:
@@ -78,18 +90,24 @@ def kl(one: Distributions, other: Distributions) -> np.ndarray:
     return divergences
 
 
-def share_of_change(seen: Distributions, before: Distributions, after: Distributions) -> float:
+def share_of_change(
+    seen: Distributions, before: Distributions, after: Distributions, beyond: Distributions | None = None
+) -> Estimate:
     """How much of the change from `before` to `after` is in `seen`: 1 for all, and near 0 for an unrelated change.
+
+    With `beyond`, it is how much more of it is in `seen` than in that.
 
     It is a least-squares slope, on the roots of the probabilities, where distances are those of small KL divergences.
     Each token's weight keeps a few that change much from deciding it.
     """
-    change, found = np.sqrt(after) - np.sqrt(before), np.sqrt(seen) - np.sqrt(before)
+    change, found = np.sqrt(after) - np.sqrt(before), np.sqrt(seen) - np.sqrt(before if beyond is None else beyond)
     sizes = np.square(change).sum(1)
     if not sizes.any():
-        return 0.0
+        return Estimate(0.0, 0.0)
     weights = 1 / (sizes + sizes.mean())
-    return float(weights @ (change * found).sum(1) / (weights @ sizes))
+    shown, whole = weights * (change * found).sum(1), weights * sizes
+    share = shown.sum() / whole.sum()
+    return Estimate(float(share), float(np.linalg.norm(shown - share * whole) / whole.sum()))
 
 
 def _bands(scores: ScoredText) -> dict[str, np.ndarray]:

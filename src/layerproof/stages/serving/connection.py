@@ -1,7 +1,9 @@
 """HTTP to the server. The key goes to that one address, and into no message."""
 
+import ipaddress
 import json
 import os
+import re
 import time
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -14,7 +16,6 @@ KEY_VARIABLE = "LAYERPROOF_ENDPOINT_KEY"
 CONNECT_SECONDS = 10.0
 MAX_REPLY_BYTES = 2**29  # the top 20 at each of 131,072 tokens take 200 MB
 QUOTED_CHARACTERS = 300
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _BUSY = (429, 502, 503, 504)
 
 
@@ -36,9 +37,22 @@ def endpoint_key() -> str:
 def quoted(text: str, most: int = QUOTED_CHARACTERS) -> str:
     """A server's text, fit for a message: on one line, cut short, and without the key, which some servers echo."""
     if key := endpoint_key():
-        for spelling in (key, json.dumps(key)[1:-1]):
-            text = text.replace(spelling, "[key]")
+        text = re.sub("".join(map(_spellings, key)), "[key]", text)
     return " ".join(text.split())[:most]
+
+
+def _spellings(character: str) -> str:
+    """A pattern for it as it is, and as JSON, Python, a URL or HTML may escape it."""
+    return character if character.isalnum() else rf"(?:\\+u00\w\w|%\w\w|&#?\w+;|\\{{0,3}}{re.escape(character)})"
+
+
+def is_this_machine(host: str) -> bool:
+    """0.0.0.0 is too, and is the address that vLLM prints when it starts."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified
 
 
 class Connection:
@@ -50,7 +64,8 @@ class Connection:
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(timeout_seconds, connect=min(CONNECT_SECONDS, timeout_seconds)),
             follow_redirects=False,
-            trust_env=urlsplit(url).hostname not in _LOOPBACK,  # a proxy would not find it
+            # Given a transport, httpx takes no proxy from the environment. It still takes SSL_CERT_FILE.
+            transport=httpx.HTTPTransport() if is_this_machine(urlsplit(url).hostname or "") else None,
         )
 
     def __enter__(self) -> Self:

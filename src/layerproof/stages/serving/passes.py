@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +47,11 @@ class Setup:
         return replace(self, emulation=exact, rounds_all=False)
 
 
+class _Kept(NamedTuple):
+    distributions: Distributions
+    likeliest_of_rest: np.ndarray  # the largest probability among the tokens that the server does not list: [tokens]
+
+
 class Passes:
     """Makes each pass once. Each reads all of the weights."""
 
@@ -54,34 +59,37 @@ class Passes:
         self.scores, self._device, self._settings = scores, device, settings
         top = np.exp(scores.logprobs).reshape(-1, scores.logprobs.shape[-1])
         self.server = _smoothed(np.concatenate([top, (1 - top.sum(1, keepdims=True)).clip(min=0)], axis=1))
-        self.made: list[tuple[Setup, torch.dtype, Distributions]] = []
+        self.made: list[tuple[Setup, torch.dtype, _Kept]] = []
         self.emulates_the_cache = False  # whether a pass has rounded one
 
     def in_fp32(self, setup: Setup) -> Distributions:
-        return self._once(setup, torch.float32)
+        return self._once(setup, torch.float32).distributions
 
     def in_bf16(self, setup: Setup) -> Distributions:
         """Stands for a healthy server: a second right implementation, which rounds as engines do."""
-        return self._once(setup, torch.bfloat16)
+        return self._once(setup, torch.bfloat16).distributions
 
-    def _once(self, setup: Setup, dtype: torch.dtype) -> Distributions:
-        for its_setup, its_dtype, distributions in self.made:
+    def likeliest_of_rest(self, setup: Setup) -> np.ndarray:
+        return self._once(setup, torch.float32).likeliest_of_rest
+
+    def _once(self, setup: Setup, dtype: torch.dtype) -> _Kept:
+        for its_setup, its_dtype, kept in self.made:
             if (its_setup, its_dtype) == (setup, dtype):
-                return distributions
+                return kept
         done = run_within_cap(self._device, self._settings.max_vram_gb, partial(self._run, setup, dtype))
         if done is None:
             cure = (
                 "raise --max-vram-gb" if self._settings.max_vram_gb else "give --device one that the server leaves free"
             )
             raise CannotRunError(f"our own pass ran out of memory on {self._device}; lower serving.tokens, or {cure}")
-        if np.isnan(done.result).any():
+        if np.isnan(done.result.distributions).any():
             raise CannotRunError(
                 "our own pass gives NaN, so the server cannot be held against it; see the other stages"
             )
         self.made.append((setup, dtype, done.result))
         return done.result
 
-    def _run(self, setup: Setup, dtype: torch.dtype, window: int) -> Distributions:
+    def _run(self, setup: Setup, dtype: torch.dtype, window: int) -> _Kept:
         plan = make_plan(setup.checkpoint, setup.trust_remote_code, dtype, setup.rope)
         for name, fault in plan.faults.items():
             raise CannotRunError(f"the checkpoint cannot be run: {name} {fault}")
@@ -101,14 +109,16 @@ class Passes:
             self.emulates_the_cache |= bool(emulator.cached_layers)
             return self._kept(predictions, plan.vocabulary)
 
-    def _kept(self, predictions: Predictions, vocabulary: int) -> Distributions:
+    def _kept(self, predictions: Predictions, vocabulary: int) -> _Kept:
         ids, kept = torch.from_numpy(self.scores.ids).flatten(0, 1).to(self._device), []
         for rows in predictions.chunks():
             every = predictions.logits(rows).float().softmax(-1)
             every = F.pad(every, (0, max(0, vocabulary - every.shape[1])))  # a head may lack the last few ids
             top = every.gather(1, ids[rows])
-            kept.append(torch.cat([top, every.scatter_(1, ids[rows], 0).sum(1, keepdim=True)], dim=1).cpu())
-        return _smoothed(torch.cat(kept).double().numpy())
+            rest = every.scatter_(1, ids[rows], 0)
+            kept.append(torch.column_stack([top, rest.sum(1), rest.amax(1)]).cpu())
+        columns = torch.cat(kept).double().numpy()
+        return _Kept(_smoothed(columns[:, :-1]), columns[:, -1])
 
 
 def _smoothed(probabilities: np.ndarray) -> Distributions:

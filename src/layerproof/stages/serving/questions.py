@@ -1,10 +1,12 @@
 """Puts every question to the server in one go, so that it can be stopped before our own passes need the GPU."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
-from layerproof.checkpoint.description import Checkpoint
+from layerproof.checkpoint.description import CONFIG, Checkpoint
 from layerproof.checkpoint.loader import LoaderError
 from layerproof.core import progress
 from layerproof.core.errors import CannotRunError, TransientError
@@ -12,7 +14,7 @@ from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.settings.sections import ServingSettings
 from layerproof.stages.serving.client import Client, ModelCard, NotFiniteError, ScoredText, served_model
 from layerproof.stages.serving.connection import Connection
-from layerproof.stages.serving.prompts import Corpus
+from layerproof.stages.serving.prompts import SPARE_POSITIONS, Corpus
 from layerproof.stages.serving.sglang import SglangClient
 from layerproof.stages.serving.stopping import stopping
 from layerproof.stages.serving.text import templating, tokenizing
@@ -25,7 +27,7 @@ CLIENTS: dict[str | None, type[Client]] = {"vllm": VllmClient, "sglang": SglangC
 SERVER_ANSWERS_NAN = Rule(
     "server-answers-nan",
     blame="engine",
-    summary="The server's log-probabilities are NaN.",
+    summary="The server's log-probabilities are NaN, or minus infinity for every token.",
     why="It then writes one token over and over, or fails the request.",
     hint="If generation passed, the files are right: try the server with --dtype bfloat16, a 16-bit KV cache and "
     "another kernel backend.",
@@ -40,6 +42,7 @@ class Answers:
     scores: ScoredText | None = None
     results: list[Finding | NotChecked] = field(default_factory=list)
     unfinished: str | None = None
+    other_folder: Path | None = None  # that it says it has loaded, if that is on this machine and not the checkpoint's
 
 
 def ask(url: str, checkpoint: Checkpoint, corpus: Corpus, settings: ServingSettings) -> Answers:
@@ -48,6 +51,7 @@ def ask(url: str, checkpoint: Checkpoint, corpus: Corpus, settings: ServingSetti
         card = served_model(connection, settings.model)
         client = CLIENTS.get(card.owned_by, VllmClient)(connection, card)
         answers = Answers(f"{client.title} {client.version() or ''}".strip(), card, client.kv_cache_dtype())
+        answers.other_folder = _other_folder(card.root, checkpoint)
         prompts, new_tokens = corpus.prompts(settings.seed, card.max_model_len)
         text = TextFiles(checkpoint)
 
@@ -67,16 +71,35 @@ def ask(url: str, checkpoint: Checkpoint, corpus: Corpus, settings: ServingSetti
             if not answers.results:
                 put(partial(templating, client, text))
             answers.scores = client.score(prompts, new_tokens, settings.top_logprobs, settings.seed)
+            answers.results += _beyond(len(prompts[0]) + new_tokens, corpus.positions, card.max_model_len)
             advance(1)
             if ids_agree:
                 put(partial(stopping, client, text, len(prompts[0])))
         except NotFiniteError:
-            answers.results.append(SERVER_ANSWERS_NAN.at("Asked to score a text, the server answers NaN."))
+            message = "Asked to score a text, the server answers NaN, or gives no token any probability."
+            answers.results.append(SERVER_ANSWERS_NAN.at(message))
         except CannotRunError as error:
             if isinstance(error, TransientError) and not any(isinstance(each, Finding) for each in answers.results):
                 raise
             answers.unfinished = str(error)
     return answers
+
+
+def _other_folder(root: str | None, checkpoint: Checkpoint) -> Path | None:
+    with suppress(OSError, ValueError):
+        if root and Path(root, CONFIG).is_file() and not checkpoint.folder.samefile(root):
+            return Path(root).absolute()
+    return None
+
+
+def _beyond(context: int, positions: int | None, served_length: int | None) -> list[NotChecked]:
+    """A pass over a short context says nothing of a long one."""
+    longest = {who: length for who, length in (("the model", positions), ("the server", served_length)) if length}
+    if max(longest.values(), default=0) <= context + SPARE_POSITIONS:
+        return []
+    takes = " and ".join(f"{who} takes {length:,}" for who, length in longest.items())
+    why = f"{takes}; the shortest of that and serving.tokens is compared"
+    return [NotChecked(what=f"the server's answers past {context:,} tokens of context", why=why)]
 
 
 def _without_tokenizer(text: TextFiles) -> str | None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from layerproof.core.errors import reason_for
 from layerproof.core.findings import Rule
 from layerproof.stages.serving.causes import Hypothesis
-from layerproof.stages.serving.comparison import Agreement, compare, distance, share_of_change
+from layerproof.stages.serving.comparison import Agreement, compare, kl, mean_over, server_kl, share_of_change
 from layerproof.stages.serving.metrics import Replayed
-from layerproof.stages.serving.passes import Passes, Setup
+from layerproof.stages.serving.passes import Distributions, Passes, Setup
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 WORTH_KEEPING = 0.25
 # A change of which the server shows less than this share is unrelated, and costs no more passes.
 ON_THE_TRACK = 0.15
+# A fault that is within the limit is named if the server shows its change, by this many standard errors.
+BEYOND_CHANCE = 4.0
 
 
 @dataclass
@@ -44,7 +46,33 @@ def explain(passes: Passes, setup: Setup, hypotheses: list[Hypothesis]) -> Expla
                 break
         else:
             break
+    if not (found.faults or found.comparison.over_limit):
+        _look_for_suspects(passes, found, [hypothesis for hypothesis in left if hypothesis.is_suspected])
     return found
+
+
+def _look_for_suspects(passes: Passes, found: Explanation, suspects: list[Hypothesis]) -> None:
+    """A fault too small for the limit still shows in the direction of the server's errors, if we know where to look."""
+    before, healthy = passes.in_fp32(found.setup.unrounded), passes.in_bf16(found.setup)
+    for hypothesis in suspects:
+        words, change = next(iter(hypothesis.variants.items()))
+        if (after := _in_fp32(passes, change(found.setup).unrounded, words)) is None:
+            continue
+        share = share_of_change(passes.server, before, after, beyond=healthy)
+        is_shown = round(share.value) == 1 and share.value > BEYOND_CHANCE * share.error
+        found.replayed.append(Replayed(hypothesis=words, share_seen=round(share.value, 2), kept=is_shown))
+        if is_shown and hypothesis.rule:
+            found.faults[hypothesis.rule] = words
+            return
+
+
+def _in_fp32(passes: Passes, setup: Setup, words: str) -> Distributions | None:
+    """None for a fault that we cannot replay, such as another checkpoint that does not stream."""
+    try:
+        return passes.in_fp32(setup)
+    except Exception as error:
+        log.warning("The server could not be held against %s: %s", words, reason_for(error))
+        return None
 
 
 def _replay(passes: Passes, found: Explanation, hypothesis: Hypothesis) -> tuple[str, Setup] | None:
@@ -55,19 +83,17 @@ def _replay(passes: Passes, found: Explanation, hypothesis: Hypothesis) -> tuple
         if (setup := change(before)) == before:
             continue
         is_rounding = setup.unrounded == before.unrounded
-        try:
-            ours = [passes.in_fp32(each if is_rounding else each.unrounded) for each in (before, setup)]
-        except Exception as error:  # another checkpoint that we cannot run, say
-            if hypothesis.rule is None:  # but without a healthy way of serving, we would raise a false alarm
-                raise
-            log.warning("The server could not be held against %s: %s", words, reason_for(error))
+        without, with_it = (before, setup) if is_rounding else (before.unrounded, setup.unrounded)
+        # To go on without a healthy way of serving would raise a false alarm, so its failure ends the stage.
+        changed = _in_fp32(passes, with_it, words) if hypothesis.rule else passes.in_fp32(with_it)
+        if changed is None:
             break
-        share = share_of_change(passes.server, *ours)
+        share = share_of_change(passes.server, passes.in_fp32(without), changed).value
         if is_rounding:
             kept = share > ON_THE_TRACK and _rounds_so(passes, found, setup)
         else:
-            kl = distance(passes, passes.server, ours[1], band)
-            kept, least = kl < least, min(kl, least)
+            left = mean_over(band, passes, server_kl(passes, setup))
+            kept, least = left < least, min(left, least)
         found.replayed.append(Replayed(hypothesis=words, share_seen=round(share, 2), kept=kept))
         best = (words, setup) if kept else best
         if (best is None and not share > ON_THE_TRACK) or (kept and least <= band.limit):
@@ -81,8 +107,8 @@ def _rounds_so(passes: Passes, found: Explanation, setup: Setup) -> bool:
     A healthy one shows only some of ours, since rounding flips. Our bf16 passes, with and without, tell how many.
     """
     band, (before, after) = found.comparison.telling, map(passes.in_fp32, (found.setup, setup))
-    floor = distance(passes, after, passes.in_fp32(setup.unrounded), band)
+    floor = mean_over(band, passes, kl(after, passes.in_fp32(setup.unrounded)))
     if floor - band.floor < WORTH_KEEPING * (band.kl - band.floor):
         return False
-    without, with_it = (share_of_change(passes.in_bf16(each), before, after) for each in (found.setup, setup))
-    return share_of_change(passes.server, before, after) > (without + with_it) / 2
+    without, with_it = (share_of_change(passes.in_bf16(each), before, after).value for each in (found.setup, setup))
+    return share_of_change(passes.server, before, after).value > (without + with_it) / 2
