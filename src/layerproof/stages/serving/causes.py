@@ -28,7 +28,7 @@ Variant = Callable[[Setup], Setup]
 @dataclass(frozen=True)
 class Hypothesis:
     rule: Rule | None  # None for a way of serving that the checkpoint or the settings call for
-    # By words that read on from "with". The others are tried only if the first is on the right track.
+    # Each under words that read on from "The server runs with". The rest are tried if the first is on the right track.
     variants: dict[str, Variant]
     is_suspected: bool = False  # from what the server says or the checkpoint holds: it is tried even within the limit
 

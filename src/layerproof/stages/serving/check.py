@@ -73,7 +73,8 @@ def _as_the_server_tells(shards: Checkpoint, answers: Answers, settings: Setting
     """What is known of its way of serving before any pass."""
     emulation = Emulation(
         kv_cache=KV_CACHE_DTYPES.get(answers.kv_cache_dtype or ""),
-        shared_scales=not quantisation_of(shards).shared_global_scales,  # then it only merges input scales
+        # Engines merge a fused group's input scales, which is no fault. Merging unshared weight scales is a hypothesis.
+        shared_scales=not quantisation_of(shards).shared_global_scales,
     )
     own, rope = own_rope(shards), {}
     # vLLM chooses LongRoPE's factors by its longest context, and transformers by the text's length.

@@ -55,7 +55,7 @@ def compare(passes: Passes, setup: Setup) -> Agreement:
     reference = passes.in_fp32(setup.unrounded)
     theirs, ours = server_kl(passes, setup), kl(passes.in_bf16(setup), reference)
     slack = NVFP4_SLACK if setup.emulation.fp4_activations else SLACK
-    if setup.emulation.fp4_activations:  # they may be few, and then the other rounding counts too
+    if setup.emulation.fp4_activations:  # if few layers round them, bf16 is much of the floor and keeps its own slack
         others = _mean(kl(passes.in_bf16(setup.unrounded), reference))
         slack = max(slack, SLACK * others / max(_mean(ours), others, LEAST_FLOOR))
 

@@ -30,7 +30,7 @@ class Explanation:
 
 
 def explain(passes: Passes, setup: Setup, hypotheses: list[Hypothesis]) -> Explanation:
-    """Stops as soon as the server is within the limit, so a healthy one costs two passes, or four with activations."""
+    """Replays until the server is within the limit, so a healthy one costs two passes, or four with activations."""
     comparison, left = compare(passes, setup), list(hypotheses)
     found = Explanation(setup, comparison, healthy=comparison)
     while found.comparison.over_limit:
