@@ -14,9 +14,12 @@ from layerproof.stages.serving.causes import hypotheses
 from layerproof.stages.serving.check import evaluate_serving
 from layerproof.stages.serving.client import ModelCard, ScoredText
 from layerproof.stages.serving.comparison import kl, share_of_change
-from layerproof.stages.serving.passes import Passes, Setup
+from layerproof.stages.serving.passes import Passes, Setup, quantisation_of
 from layerproof.stages.serving.prompts import Corpus
 from layerproof.stages.serving.questions import Answers
+from layerproof.streaming.emulation import Emulation, Emulator
+from layerproof.streaming.model import StreamedModel
+from layerproof.streaming.plan import make_plan
 from layerproof.streaming.tokens import Tokens
 from tests.support.checkpoints import CHECKPOINTS, copy_of
 from tests.support.streaming import reconfigure, torch_device
@@ -152,6 +155,20 @@ def test_an_export_within_the_limit_is_found_if_the_server_names_it_and_answers_
     assert outcome.metrics.mean_kl < outcome.metrics.limit_kl
     assert judged(healthy, other_folder=other).findings == []  # a container's folder may have the name of one of ours
     assert judged(healthy, other_folder=copy_of(MODEL.name, tmp_path)).findings == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", ["llama-ct-gptq", "llama-modelopt"])
+def test_another_export_is_named_under_the_noise_of_nvfp4_activations(healthy, other):
+    served = open_folder(CHECKPOINTS / "llama-ct")
+    with StreamedModel(make_plan(served, False, torch.bfloat16), torch.device("cpu")) as model, torch.no_grad():
+        with Emulator(model, quantisation_of(served)).applying(Emulation(fp4_activations=True, shared_scales=True)):
+            logits = model(input_ids=torch.from_numpy(healthy.sequences[:, :-1]), use_cache=False).logits
+        logprobs, ids = logits.float().log_softmax(-1).topk(20)
+    scores = replace(healthy, ids=ids.numpy(), logprobs=logprobs.double().numpy())
+    (finding,) = judged(scores, CHECKPOINTS / other, other_folder=served.folder).findings
+    assert finding.rule == "server-has-another-checkpoint"
+    assert judged(scores, served.folder, other_folder=CHECKPOINTS / other).findings == []
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 WORTH_KEEPING = 0.25
 # A change of which the server shows less than this share is unrelated, and costs no more passes.
 ON_THE_TRACK = 0.15
-# A fault that is within the limit is named if the server shows its change, by this many standard errors.
+# A fault that hardly moves the KL divergence is named if the server shows its change, by this many standard errors.
 BEYOND_CHANCE = 4.0
 
 
@@ -46,23 +46,27 @@ def explain(passes: Passes, setup: Setup, hypotheses: list[Hypothesis]) -> Expla
                 break
         else:
             break
-    if not (found.faults or found.comparison.over_limit):
+    if not found.faults:
         _look_for_suspects(passes, found, [hypothesis for hypothesis in left if hypothesis.is_suspected])
     return found
 
 
 def _look_for_suspects(passes: Passes, found: Explanation, suspects: list[Hypothesis]) -> None:
-    """A fault too small for the limit still shows in the direction of the server's errors, if we know where to look."""
+    """A fault that is small beside the floor still shows in the direction of the server's errors."""
     before, healthy = passes.in_fp32(found.setup.unrounded), passes.in_bf16(found.setup)
     for hypothesis in suspects:
         words, change = next(iter(hypothesis.variants.items()))
-        if (after := _in_fp32(passes, change(found.setup).unrounded, words)) is None:
+        if (after := _in_fp32(passes, (setup := change(found.setup)).unrounded, words)) is None:
             continue
         share = share_of_change(passes.server, before, after, beyond=healthy)
-        is_shown = round(share.value) == 1 and share.value > BEYOND_CHANCE * share.error
+        is_shown = share.value > BEYOND_CHANCE * share.error
+        if is_shown:  # rounding blurs a change, and our own bf16 pass tells how much of it is left to see
+            expected = share_of_change(passes.in_bf16(setup), before, after, beyond=healthy).value
+            is_shown = expected / 2 < share.value < 2 * expected
         found.replayed.append(Replayed(hypothesis=words, share_seen=round(share.value, 2), kept=is_shown))
         if is_shown and hypothesis.rule:
             found.faults[hypothesis.rule] = words
+            found.setup, found.comparison = setup, compare(passes, setup)
             return
 
 
