@@ -15,6 +15,7 @@ from layerproof.stages import fetch as fetch_stage
 from layerproof.stages import projections as projections_stage
 from layerproof.stages import shard as shard_stage
 from layerproof.stages.context import Context
+from layerproof.stages.projections.early import EarlyMeasurement
 from layerproof.tasks.layers import measure_in_tasks
 from layerproof.tasks.submission import Branch, submit, will_retry
 
@@ -39,8 +40,10 @@ def _can_do_without_source(error: LayerproofError) -> bool:
 
 
 def shard(run: Run, after: Branch) -> Branch:
-    measure_layers = measure_in_tasks if Stage.PROJECTIONS in run.stages else None
-    return submit(Stage.SHARD, run, after, function=partial(shard_stage.run, measure_layers=measure_layers))
+    measure_early = (
+        partial(EarlyMeasurement, measure_layers=measure_in_tasks) if Stage.PROJECTIONS in run.stages else None
+    )
+    return submit(Stage.SHARD, run, after, function=partial(shard_stage.run, measure_early=measure_early))
 
 
 structure = partial(submit, Stage.STRUCTURE)

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.core.findings import NotChecked, Rule, Violation
@@ -15,8 +16,6 @@ from layerproof.io.parallel import each
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
-from layerproof.stages.projections import MeasureLayers
-from layerproof.stages.projections.early import EarlyMeasurement
 from layerproof.stages.shard.batches import batch_bytes, in_batches
 from layerproof.store.delete_originals import OriginalsDeleter
 from layerproof.store.digests import THREADS, tensors_of
@@ -26,6 +25,9 @@ from layerproof.store.home import area
 from layerproof.store.layout import Layout, lay_out, shard_name
 from layerproof.store.pruning import prune
 from layerproof.store.shards import ShardStore, StoredShard, drafting, publish
+
+if TYPE_CHECKING:  # sharding by itself needs no torch
+    from layerproof.stages.projections.early import EarlyMeasurement
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +46,15 @@ class ShardMetrics(Metrics, frozen=True):
     pruned_bytes: int | None = None  # with storage.budget_gb
 
 
-def run(context: Context, measure_layers: MeasureLayers | None = None) -> tuple[Outcome, Context]:
-    """Given `measure_layers`, it also measures all but the last batch of a checkpoint too large for the page cache."""
+def run(
+    context: Context, measure_early: Callable[[Context], "EarlyMeasurement"] | None = None
+) -> tuple[Outcome, Context]:
+    """Given `measure_early`, it also measures all but the last batch of a checkpoint too large for the page cache."""
     assert context.checkpoint is not None
     checkpoint = following_stubs(context.checkpoint)  # an earlier try may have deleted some originals
     limit, early = batch_bytes(_size(checkpoint), _size(context.source)), None
-    if measure_layers and _size(checkpoint) > limit:
-        early = EarlyMeasurement(replace(context, checkpoint=checkpoint), measure_layers)
+    if measure_early and _size(checkpoint) > limit:
+        early = measure_early(replace(context, checkpoint=checkpoint))
         outcome, shards = shard(checkpoint, context.settings, limit, early.measure)
     else:
         outcome, shards = shard(checkpoint, context.settings)
