@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import CHECKPOINTS, copy_of
-from tests.support.streaming import TINY, quality_of, random_model, rewrite
+from tests.support.streaming import TINY, quality_of, random_model, reconfigure, rewrite
 
 EVERY = "every NVFP4 matrix"
 UNLEARNT = "渡轮夏天每天开两班。大多数乘客彼此认识。" * 8
@@ -70,6 +70,15 @@ def test_scrambled_codes_are_not_taken_for_swapped_nibbles(tmp_path):
     assert verdicts(quality_of(rewrite(copy_of("llama-ct-a16", tmp_path), scramble), None)) == [
         ("predicts-nothing", "error")
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("window", "is_harmful"), [(1, True), (64, False)])  # it was trained on 64 tokens
+def test_a_sliding_window_that_the_model_does_better_without_is_named(window, is_harmful, tmp_path, device):
+    keys = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": window}
+    folder = reconfigure(copy_of("llama-ct-a16", tmp_path), **keys)
+    findings = quality_of(folder, None, device, tokens=1024, context=128).findings
+    assert [f"sliding_window is {window}." in finding.message for finding in findings] == [True] * is_harmful
 
 
 def test_a_text_that_a_healthy_model_never_learnt_is_a_warning(unlearnt):

@@ -25,6 +25,7 @@ from layerproof.stages.quality.loss import baseline_loss, predicts_nothing, qual
 from layerproof.stages.quality.metrics import QualityMetrics
 from layerproof.stages.quality.nibble_order import swapped_nibbles
 from layerproof.stages.quality.passes import Measured, Models
+from layerproof.stages.quality.sliding_window import harmful_window
 from layerproof.stages.quality.ways import Way, ways_to_measure
 from layerproof.streaming.divergence import Scores
 from layerproof.streaming.emulation import Quantisation
@@ -105,7 +106,7 @@ def _without_a_source(
         return [], swapped  # no scale is held against a broken model's activations
     scales, losses = _scale_findings(longest.measured, scores), _guessing(models, longest, scores)
     if not any(finding.severity == "error" for finding in scales):
-        losses = _joined(losses, long_context_loss(models, longest, scores))
+        losses = _joined(losses, harmful_window(models, longest) or long_context_loss(models, longest, scores))
     return scales, losses
 
 
