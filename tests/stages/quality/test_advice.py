@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 import numpy as np
 import pytest
 import torch
-from compressed_tensors.utils.match import match_name
 from safetensors.torch import load_file
 
 from layerproof.checkpoint.opening import open_folder
@@ -79,6 +78,8 @@ def test_a_quantiser_is_given_transformers_names_and_the_list_keeps_the_checkpoi
 
 @pytest.mark.parametrize("module", ["model.layers.1.mlp.experts", "model.layers.1.mlp.gate"])
 def test_each_spelling_reaches_its_module_and_no_other(module):
+    from compressed_tensors.utils.match import match_name  # here, since the GPU tests run without it
+
     linears = [f"model.layers.{n}.mlp.{leaf}" for n in (1, 11) for leaf in ("experts.0.up_proj", "gate", "gate_proj")]
     wanted = [name for name in linears if f"{name}.".startswith(f"{module}.")]
     assert len(wanted) == 1
