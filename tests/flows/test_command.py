@@ -18,7 +18,7 @@ def validate(*arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "stages"), [("llama-modelopt", "projections,generation,quality"), ("llama-ct", "projections")]
+    ("name", "stages"), [("llama-modelopt", "shard,projections,generation,quality"), ("llama-ct", "projections")]
 )
 def test_healthy_checkpoints_pass_against_their_source(warm_device, tmp_path, capsys, name, stages):
     options = ["--source", SOURCE, "--stages", stages, "--device", "cpu", "--max-new-tokens", 2, "--out", tmp_path]
@@ -27,7 +27,7 @@ def test_healthy_checkpoints_pass_against_their_source(warm_device, tmp_path, ca
 
     assert capsys.readouterr().out.split()[0] == "PASS"
     passed = {stage["name"] for stage in report_in(tmp_path)["stages"] if stage["status"] == "passed"}
-    assert passed == {"fetch", "structure", "shard", *stages.split(",")}
+    assert passed == {"fetch", "structure", *stages.split(",")}
 
 
 @pytest.mark.slow

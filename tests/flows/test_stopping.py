@@ -15,7 +15,7 @@ from tests.support.checkpoints import CHECKPOINTS
 from tests.support.flow_runs import VALIDATE, kernel_that, start
 from tests.support.waiting import until
 
-QUICK = ["--stages", "projections", "--device", "cpu"]
+QUICK = ["--stages", "shard,projections", "--device", "cpu"]
 SIGNALS = pytest.mark.parametrize("cause", [signal.SIGTERM, signal.SIGINT], ids=["sigterm", "ctrl-c"])
 
 # `layerproof validate`, with one function replaced by one that leaves a mark and then runs an action.
@@ -24,7 +24,7 @@ import pathlib, pkgutil, sys, time
 from layerproof.cli.app import run
 from layerproof.core.errors import TransientError
 
-def planted(*_):
+def planted(*_, **__):
     pathlib.Path({mark!r}).touch()
     {action}
 
@@ -102,7 +102,7 @@ def test_ctrl_c_in_python_stops_the_sharding(validate, home, monkeypatch):
 
     run_shard, ended = shard.run, threading.Event()
 
-    def interrupted(context):
+    def interrupted(context, **_):
         try:
             with pytest.raises(CancelledError), progress.track("waiting to be stopped", 1) as advance:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -113,7 +113,7 @@ def test_ctrl_c_in_python_stops_the_sharding(validate, home, monkeypatch):
 
     monkeypatch.setattr(shard, "run", interrupted)
     with handled(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
-        validate(CHECKPOINTS / "llama-ct", stages="projections")
+        validate(CHECKPOINTS / "llama-ct", stages="shard,projections")
 
     assert ended.wait(60)
     assert not list(home.rglob("*.safetensors"))
