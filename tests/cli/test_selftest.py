@@ -5,7 +5,7 @@ import pytest
 from layerproof.cli.app import run
 from layerproof.selftest.checkpoints import AREAS
 from layerproof.selftest.faults import FAULTS
-from layerproof.stages.structure import fusion
+from layerproof.stages.structure.targets import fusion
 
 FUSION_FAULTS = sum(fault.area == "fusion" for fault in FAULTS)
 

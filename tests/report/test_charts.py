@@ -10,7 +10,7 @@ from layerproof.report.document import Picture
 from layerproof.report.ranking import MAPPED_KINDS
 from layerproof.report.sections import heat_maps
 from layerproof.report.svg import WIDTH, serialised
-from layerproof.stages.structure.fusion import FUSED_SCALE_MISMATCH
+from layerproof.stages.structure.targets.fusion import FUSED_SCALE_MISMATCH
 from tests.support.reports import finding, report_of, row, stage
 
 EXPERT = "mlp.experts.up_proj"

@@ -25,7 +25,7 @@ from layerproof.sources import locate, require_unchanged
 from layerproof.sources.protocol import ChangedError
 from layerproof.stages.context import Context, StageFunction
 from layerproof.stages.engine.repeats import told_once
-from layerproof.stages.structure.source_tensors import WRONG_SOURCE
+from layerproof.stages.structure.tensors.source_tensors import WRONG_SOURCE
 from layerproof.store.cache import library_versions
 from layerproof.store.digests import identity
 

@@ -22,7 +22,7 @@ from layerproof.repair.edits import CannotMendError
 from layerproof.report.details import ProjectionRow
 from layerproof.report.record import Outcome
 from layerproof.stages.projections.limits import BY_RECIPE
-from layerproof.stages.structure.source_tensors import is_embedding
+from layerproof.stages.structure.tensors.source_tensors import is_embedding
 
 # Training moves every row of a matrix by about as much, and leaves it like its source. Noise is at -2 dB, zeros at 0.
 ALIKE_DB, ROWS_WITHIN_DB = 2, 10

@@ -8,8 +8,8 @@ from layerproof.checkpoint.opening import open_folder
 from layerproof.settings import load_settings
 from layerproof.stages import projections
 from layerproof.stages.context import Context
-from layerproof.stages.structure import source_tensors
 from layerproof.stages.structure.context import StructureContext
+from layerproof.stages.structure.tensors import source_tensors
 from tests.support.checkpoints import CHECKPOINTS
 
 

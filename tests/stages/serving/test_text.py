@@ -12,7 +12,7 @@ from layerproof.stages.serving.connection import Connection
 from layerproof.stages.serving.sglang import SglangClient
 from layerproof.stages.serving.stopping import stopping
 from layerproof.stages.serving.text import templating, tokenizing
-from layerproof.stages.structure.text_files import TextFiles
+from layerproof.stages.structure.context.text_files import TextFiles
 from tests.support.checkpoints import copy_of
 from tests.support.stand_in_server import StandIn
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from layerproof.core.findings import Finding
-from layerproof.stages.structure import layers, parts, shapes, siblings, wrappers
 from layerproof.stages.structure.context import StructureContext
+from layerproof.stages.structure.quantisation import siblings
+from layerproof.stages.structure.tensors import layers, parts, shapes, wrappers
 from tests.support.headers import from_headers
 
 EXPERTS = 16

@@ -3,7 +3,7 @@
 import pytest
 
 from layerproof.stages.structure.context import StructureContext
-from layerproof.stages.structure.experts import KEPT
+from layerproof.stages.structure.context.experts import KEPT
 from tests.support.headers import deepseek_v4, from_headers, verdicts, without
 
 EXPERTS = 12

@@ -18,7 +18,7 @@ from layerproof.selftest.tokenizer import BOS, EOS, TEMPLATE, TURN_END
 from layerproof.settings import Settings
 from layerproof.sources.protocol import Origin, RemoteFile, RemoteFiles
 from layerproof.stages.structure import check_structure
-from layerproof.stages.structure.text_files import GENERATION_CONFIG
+from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 from layerproof.store.digests import identity
 
 EOS_ID, START_ID, END_ID = 253, 254, 255

@@ -15,8 +15,8 @@ from layerproof.repair.kind import Left, Mend, Steps, mends
 from layerproof.repair.kinds.config import QUANTISATION
 from layerproof.repair.kinds.strays import holds_codes
 from layerproof.repair.tables import QuantisationTables, groups_in
-from layerproof.stages.structure.declarations import linear_layers
-from layerproof.stages.structure.scale_values import KV_ENDINGS
+from layerproof.stages.structure.context.scale_values import KV_ENDINGS
+from layerproof.stages.structure.quantisation.declarations import linear_layers
 
 NVFP4 = {"num_bits": 4, "type": "float", "group_size": BLOCK, "dynamic": False}
 FP8_CACHE = {"num_bits": 8, "type": "float", "dynamic": False}

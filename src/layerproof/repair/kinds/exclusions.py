@@ -20,7 +20,7 @@ from layerproof.repair.edits import CannotMendError
 from layerproof.repair.kind import Left, Steps, mends
 from layerproof.repair.kinds.strays import holds_codes
 from layerproof.repair.tables import QuantisationTables
-from layerproof.stages.structure.declarations import linear_layers
+from layerproof.stages.structure.quantisation.declarations import linear_layers
 
 LIST_KEYS = (*EXCLUSION_KEYS, "exclude")
 # Where a list goes, in a config that has none. A config of FP8 or MXFP4 has no dialect.

@@ -27,7 +27,7 @@ from layerproof.repair.edits import CannotMendError, Edits
 from layerproof.repair.encoding import as_nvfp4, sample_of, sample_rows, sqnr_db, torch_dtype
 from layerproof.repair.kind import Left, Mend, Steps, mends
 from layerproof.repair.restoring import stored_scale
-from layerproof.stages.structure.fusion import SAME_WITHIN
+from layerproof.stages.structure.targets.fusion import SAME_WITHIN
 
 USUAL_DB = 20.4  # of NVFP4 against its source
 LEAST_DB = 24  # block scales that are rounded again leave 26 dB or more, unless they underflow

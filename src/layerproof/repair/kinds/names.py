@@ -10,7 +10,7 @@ from layerproof.models.names import PEFT_LAYER, TRAINING_WRAPPERS, WRAPPERS, mod
 from layerproof.repair.context import RepairContext
 from layerproof.repair.edits import CannotMendError, Edits
 from layerproof.repair.kind import Mend, Steps, mends
-from layerproof.stages.structure.wrappers import LANGUAGE_MODELS, TOWERS
+from layerproof.stages.structure.tensors.wrappers import LANGUAGE_MODELS, TOWERS
 
 PEFT_PREFIX = "base_model.model."
 

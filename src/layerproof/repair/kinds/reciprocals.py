@@ -18,8 +18,8 @@ from layerproof.repair.encoding import torch_dtype
 from layerproof.repair.kind import Left, Mend, Steps, mends
 from layerproof.repair.restoring import partners_scales
 from layerproof.repair.scale_forms import is_formed, reciprocals
-from layerproof.stages.structure.scale_values import GLOBAL, INPUT, ScalarScale
-from layerproof.stages.structure.scales import RECIPROCAL_WITHIN
+from layerproof.stages.structure.context.scale_values import GLOBAL, INPUT, ScalarScale
+from layerproof.stages.structure.quantisation.scales import RECIPROCAL_WITHIN
 
 NEEDS_CALIBRATION = "The right value could only be found by calibrating again."
 SAMPLED_PEERS = 8

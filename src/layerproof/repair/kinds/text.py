@@ -12,8 +12,8 @@ from layerproof.repair.context import RepairContext
 from layerproof.repair.edits import CannotMendError, Edits
 from layerproof.repair.kind import Mend, Steps, mends
 from layerproof.repair.originals import content_of_file
-from layerproof.stages.structure.processor import PREPROCESSOR, PROCESSOR, VIDEO_PREPROCESSOR
-from layerproof.stages.structure.text_files import GENERATION_CONFIG
+from layerproof.stages.structure.configs.processor import PREPROCESSOR, PROCESSOR, VIDEO_PREPROCESSOR
+from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 
 CALIBRATION_KEYS = {"tokenizer-truncates": "truncation", "tokenizer-pads": "padding"}
 PROCESSOR_FILES = (PROCESSOR, PREPROCESSOR, VIDEO_PREPROCESSOR)

@@ -11,7 +11,7 @@ from layerproof.checkpoint.tokenizer import TOKENIZER, TOKENIZER_CONFIG
 from layerproof.selftest.fault import fault
 from layerproof.selftest.fixture import Fixture
 from layerproof.selftest.tokenizer import EOS, TEMPLATE, VOCABULARY
-from layerproof.stages.structure.text_files import GENERATION_CONFIG
+from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 
 TRUNCATION = {"direction": "Right", "max_length": 512, "strategy": "LongestFirst", "stride": 0}
 

@@ -19,7 +19,7 @@ from layerproof.settings import Settings
 from layerproof.stages.projections.job import FOLDED_FROM, ROWS_UNTOUCHED, LayerJob, Matrix, Rescaling
 from layerproof.stages.projections.recipes import Method, find_method
 from layerproof.stages.projections.recipes.pruning import kept_experts
-from layerproof.stages.structure.source_tensors import by_headers
+from layerproof.stages.structure.tensors.source_tensors import by_headers
 from layerproof.store.digests import tensors_of
 
 

@@ -26,7 +26,7 @@ from layerproof.stages.projections.rules import (
     values,
     zeros,
 )
-from layerproof.stages.structure.source_tensors import WRONG_SOURCE
+from layerproof.stages.structure.tensors.source_tensors import WRONG_SOURCE
 
 
 class ProjectionsMetrics(Metrics, frozen=True):

@@ -19,7 +19,7 @@ from layerproof.stages.serving.sglang import SglangClient
 from layerproof.stages.serving.stopping import stopping
 from layerproof.stages.serving.text import templating, tokenizing
 from layerproof.stages.serving.vllm import VllmClient
-from layerproof.stages.structure.text_files import TextFiles
+from layerproof.stages.structure.context.text_files import TextFiles
 
 # By the `owned_by` of /v1/models. A gateway may give its own name, and is asked as vLLM is.
 CLIENTS: dict[str | None, type[Client]] = {"vllm": VllmClient, "sglang": SglangClient}

@@ -10,7 +10,7 @@ from layerproof.checkpoint import chat
 from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.stages.serving.client import Client
 from layerproof.stages.serving.text import encoded
-from layerproof.stages.structure.text_files import TextFiles
+from layerproof.stages.structure.context.text_files import TextFiles
 
 MOST_TRIED = 8  # of the stop tokens, and of the template's other tokens
 REPEATS = 8

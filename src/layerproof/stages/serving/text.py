@@ -12,7 +12,7 @@ from layerproof.checkpoint.tokenizer_probes import HARD_TEXTS, around_tokens
 from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.stages.serving.client import Client
 from layerproof.stages.serving.connection import ReplyError, quoted
-from layerproof.stages.structure.text_files import TextFiles
+from layerproof.stages.structure.context.text_files import TextFiles
 
 ADDED_TOKENS_TRIED = 16
 TOKENS_SHOWN = 6

@@ -13,38 +13,13 @@ from layerproof.engines import ENGINES
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
-from layerproof.stages.structure import (
-    auto_map,
-    chat_template,
-    config,
-    config_generation,
-    config_model,
-    config_source,
-    declarations,
-    drafts,
-    files,
-    fusion,
-    layers,
-    loading,
-    parallelism,
-    parts,
-    processor,
-    quantisation_status,
-    rotations,
-    router_bias,
-    routing,
-    scales,
-    shapes,
-    siblings,
-    source_tensors,
-    stop_tokens,
-    strays,
-    targets,
-    tokenizer,
-    tying,
-    wrappers,
-)
+from layerproof.stages.structure import files
+from layerproof.stages.structure.configs import auto_map, generation, model, processor, source_config, tying, values
 from layerproof.stages.structure.context import StructureContext
+from layerproof.stages.structure.quantisation import declarations, scales, siblings, status, unsupported
+from layerproof.stages.structure.targets import fusion, parallelism, rotations, routing, strays, support
+from layerproof.stages.structure.tensors import drafts, layers, parts, router_bias, shapes, source_tensors, wrappers
+from layerproof.stages.structure.text import chat_template, stop_tokens, tokenizer
 
 # Each file asks one question, with the functions in its CHECKS. Findings of one severity are reported in this order.
 QUESTIONS = (
@@ -53,16 +28,16 @@ QUESTIONS = (
     chat_template,
     stop_tokens,
     wrappers,
-    config,
-    config_source,
-    config_generation,
+    values,
+    source_config,
+    generation,
     processor,
     auto_map,
     tying,
-    loading,
+    unsupported,
     layers,
     parts,
-    config_model,
+    model,
     drafts,
     siblings,
     shapes,
@@ -71,9 +46,9 @@ QUESTIONS = (
     scales,
     fusion,
     declarations,
-    quantisation_status,
+    status,
     strays,
-    targets,
+    support,
     routing,
     parallelism,
     rotations,
@@ -110,7 +85,7 @@ def check_structure(
     findings = [result for result in (wrong, *results) if isinstance(result, Finding)]
     if checkpoint.params is not None:
         findings = list(map(_of_params, findings))
-    unread = (finding.message for finding in findings if finding.rule == loading.UNSUPPORTED_FORMAT.name)
+    unread = (finding.message for finding in findings if finding.rule == unsupported.UNSUPPORTED_FORMAT.name)
     return Outcome(
         findings=findings,
         not_checked=[result for result in results if isinstance(result, NotChecked)],

@@ -26,7 +26,7 @@ from layerproof.stages.projections.measure.compare import row_sums, source_value
 from layerproof.stages.projections.measure.rounding import moves_of, read_sample
 from layerproof.stages.projections.measure.summary import comparison
 from layerproof.stages.projections.measurements import Comparison, Diagnosis
-from layerproof.stages.structure.source_tensors import WEIGHT_TRANSPOSED
+from layerproof.stages.structure.tensors.source_tensors import WEIGHT_TRANSPOSED
 
 NIBBLES_SWAPPED = Rule(
     "nibbles-swapped",

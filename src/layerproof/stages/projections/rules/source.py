@@ -16,8 +16,8 @@ from layerproof.stages.projections.plan import ProjectionsPlan
 from layerproof.stages.projections.rules import CheckResults, Evidence, TensorFault
 from layerproof.stages.projections.rules.awq import Compared, chain_of, check_channels
 from layerproof.stages.projections.rules.proof import damaged_codes, where
-from layerproof.stages.structure.router_bias import ROUTER_BIAS_CAST_DOWN
-from layerproof.stages.structure.source_tensors import is_embedding, wrong_source
+from layerproof.stages.structure.tensors.router_bias import ROUTER_BIAS_CAST_DOWN
+from layerproof.stages.structure.tensors.source_tensors import is_embedding, wrong_source
 
 
 def check(evidence: Evidence) -> CheckResults:

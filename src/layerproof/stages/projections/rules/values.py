@@ -17,7 +17,7 @@ from layerproof.stages.projections.job import Matrix
 from layerproof.stages.projections.limits import ABSURD_IN_MATRIX, ABSURD_IN_VECTOR
 from layerproof.stages.projections.measurements import Measurement
 from layerproof.stages.projections.rules import CheckResults, Evidence, Measurements, TensorFault
-from layerproof.stages.structure.scales import FAR, MIN_PEERS, TOO_FAR
+from layerproof.stages.structure.quantisation.scales import FAR, MIN_PEERS, TOO_FAR
 
 
 def check(evidence: Evidence) -> CheckResults:

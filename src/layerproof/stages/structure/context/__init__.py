@@ -17,10 +17,10 @@ from layerproof.models.architecture import Architecture
 from layerproof.models.config_keys import EXPERT_COUNTS, SIZES
 from layerproof.models.names import Role, module_of, role_of
 from layerproof.settings.targets import Target
-from layerproof.stages.structure.experts import repeated_experts
-from layerproof.stages.structure.scale_values import ScalarScale, read_scales
-from layerproof.stages.structure.schemes import DeclaredSchemes
-from layerproof.stages.structure.text_files import TextFiles
+from layerproof.stages.structure.context.experts import repeated_experts
+from layerproof.stages.structure.context.scale_values import ScalarScale, read_scales
+from layerproof.stages.structure.context.schemes import DeclaredSchemes
+from layerproof.stages.structure.context.text_files import TextFiles
 
 Findings = Iterator[Finding | NotChecked]
 

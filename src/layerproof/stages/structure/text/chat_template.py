@@ -10,7 +10,7 @@ from layerproof.checkpoint.tokenizer import TOKENIZER_CONFIG
 from layerproof.checkpoint.tokenizer_comparison import excerpts
 from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.stages.structure.context import Findings, StructureContext
-from layerproof.stages.structure.text_files import TextFiles
+from layerproof.stages.structure.context.text_files import TextFiles
 
 
 def chat_templates(context: StructureContext) -> Findings:

@@ -7,7 +7,7 @@ from layerproof.formats.nvfp4 import absent_global_suffix
 from layerproof.formats.spec import Suffixes
 from layerproof.formats.weight import Format, Weight
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first, graded
-from layerproof.stages.structure.parts import MISSING_WEIGHT
+from layerproof.stages.structure.tensors.parts import MISSING_WEIGHT
 
 MISSING_SCALE = Rule(
     "missing-scale",

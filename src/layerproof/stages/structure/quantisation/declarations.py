@@ -14,8 +14,8 @@ from layerproof.formats.dialects.modelopt import SCALING_ALGORITHMS
 from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.formats.weight import Dialect, Format, Weight
 from layerproof.stages.structure.context import VISION, Findings, StructureContext, condensed_first, graded
-from layerproof.stages.structure.exclusions import PLAIN_LAYER_DECLARED_QUANTISED, contradictions
-from layerproof.stages.structure.expected_parts import FORMS
+from layerproof.stages.structure.quantisation.exclusions import PLAIN_LAYER_DECLARED_QUANTISED, contradictions
+from layerproof.stages.structure.tensors.expected_parts import FORMS
 
 # Names that are a Linear in every family. DeepSeek-V4's o_a_proj is block-diagonal, and quantisers may pass it over.
 # Mistral's wq and the like have the roles of q_proj and the like; another family's wk may be an indexer's.

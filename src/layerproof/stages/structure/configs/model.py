@@ -12,9 +12,9 @@ from layerproof.formats.dialects.foreign import is_opaque
 from layerproof.models.config_keys import ACTIVATION_KEYS, ACTIVATIONS
 from layerproof.models.names import Role
 from layerproof.models.rope import ROPE_TYPES, rope_tables
-from layerproof.stages.structure.config import IMPOSSIBLE_CONFIG
+from layerproof.stages.structure.configs.values import IMPOSSIBLE_CONFIG
 from layerproof.stages.structure.context import Findings, StructureContext
-from layerproof.stages.structure.parts import MISSING_WEIGHT
+from layerproof.stages.structure.tensors.parts import MISSING_WEIGHT
 
 
 def _declared(context: StructureContext) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from layerproof.core.findings import NotChecked, Rule, Severity
 from layerproof.io.files import read_json
 from layerproof.models.drafts import declares_draft
 from layerproof.models.names import role_of
-from layerproof.stages.structure import tokenizer_source
 from layerproof.stages.structure.context import VISION, Findings, StructureContext
+from layerproof.stages.structure.context.text_files import GENERATION_CONFIG, TextFiles, token_ids
 from layerproof.stages.structure.files import damage_findings
-from layerproof.stages.structure.text_files import GENERATION_CONFIG, TextFiles, token_ids
+from layerproof.stages.structure.text import source_tokenizer
 
 MISSING_TOKENIZER = Rule(
     "missing-tokenizer",
@@ -66,7 +66,7 @@ def _load_failure(text: TextFiles, failure: LoadFailure) -> Findings:
 
 def behaviour(context: StructureContext) -> Findings:
     """A difference from the source says more than the signs of it that show without one."""
-    differences = list(tokenizer_source.differences(context))
+    differences = list(source_tokenizer.differences(context))
     yield from differences
     if all(isinstance(each, NotChecked) for each in differences):
         yield from _round_trip(context.text)

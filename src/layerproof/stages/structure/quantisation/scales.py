@@ -8,7 +8,7 @@ from statistics import median
 from layerproof.core.findings import Rule, Severity, Violation
 from layerproof.engines.engine import FUSED_GROUPS
 from layerproof.stages.structure.context import Findings, StructureContext, graded
-from layerproof.stages.structure.scale_values import GLOBAL, INPUT, KV, ScalarScale, is_alive, typical_scale
+from layerproof.stages.structure.context.scale_values import GLOBAL, INPUT, KV, ScalarScale, is_alive, typical_scale
 
 BAD_GLOBAL_SCALE = Rule(
     "bad-global-scale",

@@ -12,8 +12,8 @@ from layerproof.engines.gpus import GPUS
 from layerproof.formats.weight import Format, Weight
 from layerproof.models.names import Role
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first, graded
-from layerproof.stages.structure.scale_values import GLOBAL, INPUT, ScalarScale
-from layerproof.stages.structure.scales import FAR_BELOW_FOR_INPUTS
+from layerproof.stages.structure.context.scale_values import GLOBAL, INPUT, ScalarScale
+from layerproof.stages.structure.quantisation.scales import FAR_BELOW_FOR_INPUTS
 
 SAME_WITHIN = 1e-6  # a few roundings of fp32, as when a converter takes reciprocals
 

@@ -7,8 +7,8 @@ import numpy as np
 from layerproof.core.findings import NotChecked, Rule, Violation
 from layerproof.formats.weight import Weight
 from layerproof.stages.structure.context import Findings, StructureContext
-from layerproof.stages.structure.parts import MISSING_WEIGHT
-from layerproof.stages.structure.shapes import SHAPE_MISMATCH
+from layerproof.stages.structure.tensors.parts import MISSING_WEIGHT
+from layerproof.stages.structure.tensors.shapes import SHAPE_MISMATCH
 
 MAX_TOKENS = 2**22  # the largest vocabularies have about 260,000
 _INTEGERS = {"I64": "<i8", "I32": "<i4", "U64": "<i8", "U32": "<u4"}

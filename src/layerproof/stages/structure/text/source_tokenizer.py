@@ -9,7 +9,7 @@ from layerproof.checkpoint.tokenizer_comparison import compare_tokenizers
 from layerproof.core.findings import NotChecked, Rule, Severity
 from layerproof.models.drafts import declares_draft
 from layerproof.stages.structure.context import Findings, StructureContext
-from layerproof.stages.structure.text_files import TextFiles
+from layerproof.stages.structure.context.text_files import TextFiles
 
 TOKENIZER_DIFFERS = Rule(
     "tokenizer-differs",

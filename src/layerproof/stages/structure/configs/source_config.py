@@ -17,9 +17,9 @@ from layerproof.models import rope
 from layerproof.models.architecture import Architecture
 from layerproof.models.config_keys import ACTIVATION_KEYS, COMPUTED_WITH, EXPERT_COUNTS, flattened, mean_the_same
 from layerproof.models.mistral import laid_over
-from layerproof.stages.structure.config import is_refused
-from layerproof.stages.structure.config_differences import ConfigDifference, differences_in
-from layerproof.stages.structure.config_rope import rope_differences
+from layerproof.stages.structure.configs.differences import ConfigDifference, differences_in
+from layerproof.stages.structure.configs.rope import rope_differences
+from layerproof.stages.structure.configs.values import is_refused
 from layerproof.stages.structure.context import Findings, StructureContext
 
 # The tensors show these, and a release may change them with its tensors: experts are pruned, and MTP layers left out.

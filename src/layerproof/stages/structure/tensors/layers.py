@@ -9,8 +9,8 @@ from layerproof.core.findings import NotChecked, Rule, Violation
 from layerproof.models.architecture import MAX_COUNT, Architecture
 from layerproof.models.names import Role, with_expert
 from layerproof.stages.structure.context import VISION, Findings, StructureContext
-from layerproof.stages.structure.expected_parts import MTP_PARTS
-from layerproof.stages.structure.parts import MISSING_WEIGHT
+from layerproof.stages.structure.tensors.expected_parts import MTP_PARTS
+from layerproof.stages.structure.tensors.parts import MISSING_WEIGHT
 
 # A model whose layers have one of these norms ends with a norm too.
 PRE_NORMS = frozenset({"input_layernorm", "post_attention_layernorm", "ln_1", "norm"})

@@ -6,7 +6,7 @@ from typing import Any
 from layerproof.core.findings import Severity
 from layerproof.models.config_keys import mean_the_same
 from layerproof.models.rope import TABLES, USUAL_THETA, rope_tables, thetas
-from layerproof.stages.structure.config_differences import ConfigDifference
+from layerproof.stages.structure.configs.differences import ConfigDifference
 
 RopeConfig = Mapping[str, Any]
 

@@ -7,7 +7,7 @@ from layerproof.core.findings import Rule, Severity, Violation
 from layerproof.formats.dialects.foreign import is_opaque
 from layerproof.models.names import Role, role_of, usual_spelling
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first, graded
-from layerproof.stages.structure.expected_parts import Node, against_family, against_forms, peer_groups
+from layerproof.stages.structure.tensors.expected_parts import Node, against_family, against_forms, peer_groups
 
 # No hybrid leaves out only some of these norms, or one of these blocks without its norm.
 CORE_NORMS = frozenset({"input_layernorm", "post_attention_layernorm", "q_a_layernorm", "kv_a_layernorm", "q_norm"})

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from layerproof.checkpoint.description import CONFIG, Checkpoint
 from layerproof.core.findings import NotChecked, Rule, Severity, Violation
 from layerproof.io.files import read_json
+from layerproof.stages.structure.configs.processor import PREPROCESSOR, PROCESSOR, VIDEO_PREPROCESSOR
 from layerproof.stages.structure.context import Findings, StructureContext, graded
-from layerproof.stages.structure.processor import PREPROCESSOR, PROCESSOR, VIDEO_PREPROCESSOR
 
 OTHER_CONFIGS = ("tokenizer_config.json", PREPROCESSOR, PROCESSOR, VIDEO_PREPROCESSOR)
 READ_BYTES = 2**20  # of a Python file

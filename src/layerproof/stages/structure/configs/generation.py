@@ -10,10 +10,10 @@ from layerproof.checkpoint.loader import LoaderError, ask_loader, small_files
 from layerproof.core.findings import NotChecked
 from layerproof.io.files import read_json
 from layerproof.models.config_keys import mean_the_same
-from layerproof.stages.structure.config import CONFIG_REFUSED, IMPOSSIBLE_CONFIG
-from layerproof.stages.structure.config_differences import ConfigDifference, differences_in
+from layerproof.stages.structure.configs.differences import ConfigDifference, differences_in
+from layerproof.stages.structure.configs.values import CONFIG_REFUSED, IMPOSSIBLE_CONFIG
 from layerproof.stages.structure.context import Findings, StructureContext
-from layerproof.stages.structure.text_files import GENERATION_CONFIG
+from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 
 
 class SamplingSetting(NamedTuple):

@@ -9,7 +9,7 @@ from layerproof.engines.engine import ModuleKind
 from layerproof.formats.dialects.foreign import is_opaque
 from layerproof.formats.weight import Dialect, Format, Weight
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
-from layerproof.stages.structure.declarations import linear_layers
+from layerproof.stages.structure.quantisation.declarations import linear_layers
 
 # What quantisers keep while they calibrate, and should take out when they export.
 QUANTISER_STATE = re.compile(r"(?<!_fake)_(quantizer|observer)\.|[._]amax$")

@@ -7,7 +7,7 @@ from layerproof.checkpoint.opening import unreadable
 from layerproof.core.findings import NotChecked, Rule
 from layerproof.io.files import read_json
 from layerproof.models.config_keys import flattened, mean_the_same
-from layerproof.stages.structure.config_differences import ConfigDifference, differences_in
+from layerproof.stages.structure.configs.differences import ConfigDifference, differences_in
 from layerproof.stages.structure.context import VISION, Findings, StructureContext
 from layerproof.stages.structure.files import damage_findings
 

@@ -1,0 +1,1 @@
+"""config.json and the other configs, by themselves and against the source's."""

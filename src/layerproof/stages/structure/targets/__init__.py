@@ -1,0 +1,1 @@
+"""What serving engines fuse, split and refuse."""

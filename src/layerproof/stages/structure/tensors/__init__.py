@@ -1,0 +1,1 @@
+"""Which tensors are there, under which names and in which shapes."""
