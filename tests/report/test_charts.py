@@ -4,13 +4,14 @@ from xml.etree.ElementTree import fromstring
 
 import pytest
 
-from layerproof.report.charts import RAMP, STATES, drift_chart
+from layerproof.report.charts.drift import drift_chart
+from layerproof.report.charts.heat_map import RAMP, STATES
+from layerproof.report.charts.svg import WIDTH, serialised
 from layerproof.report.details import LayerDrift
 from layerproof.report.document import Picture
 from layerproof.report.ranking import MAPPED_KINDS
-from layerproof.report.sections import heat_maps
-from layerproof.report.svg import WIDTH, serialised
 from layerproof.stages.structure.targets.fusion import FUSED_SCALE_MISMATCH
+from layerproof.report.sections.projections import heat_maps
 from tests.support.reports import finding, report_of, row, stage
 
 EXPERT = "mlp.experts.up_proj"

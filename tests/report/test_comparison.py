@@ -4,7 +4,7 @@ import pytest
 
 from layerproof.core.findings import NotChecked
 from layerproof.core.identity import KernelIdentity, ModelIdentity
-from layerproof.report.comparison import compare
+from layerproof.report.comparison.changes import compare
 from layerproof.report.details import KernelCase, LayerDrift
 from layerproof.report.record import Environment
 from tests.support.reports import ENVIRONMENT, MODEL, finding, report_of, row, skipped_stage, stage

@@ -6,7 +6,7 @@ import pytest
 from jsonschema import Draft202012Validator, ValidationError
 
 from layerproof.cli.app import run
-from layerproof.report.comparison import compare
+from layerproof.report.comparison.changes import compare
 from layerproof.report.files import FILE_NAMES, load_report, write_files
 from layerproof.report.markdown import pages
 from layerproof.report.schema import report_schema

@@ -6,10 +6,10 @@ import pytest
 
 from layerproof.cli.app import run
 from layerproof.core.identity import ModelIdentity
+from layerproof.report.comparison.side_by_side import side_by_side
+from layerproof.report.comparison.standings import contrasts
 from layerproof.report.figures import ways_of
 from layerproof.report.files import write_files
-from layerproof.report.side_by_side import side_by_side
-from layerproof.report.standings import contrasts
 from tests.report.test_schema import FORMAT_1
 from tests.support.reports import HOSTILE, MODEL, report_of, stage
 

@@ -10,10 +10,10 @@ from rich.text import Text
 
 from layerproof.cli.output import print_lines, text_width
 from layerproof.core.errors import UsageError
-from layerproof.report.comparison import compare
+from layerproof.report.comparison.changes import compare
+from layerproof.report.comparison.side_by_side import has_figures, side_by_side
 from layerproof.report.files import REPORT_JSON, load_report
 from layerproof.report.history import runs_named, runs_of
-from layerproof.report.side_by_side import has_figures, side_by_side
 from layerproof.report.terminal import diff_lines
 from layerproof.report.wording import counted
 from layerproof.sources import locate

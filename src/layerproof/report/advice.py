@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
-from layerproof.core.units import GB
 from layerproof.report.details import Advice, RestoredQuality
-from layerproof.report.document import Block, Figure, Folded, Heading, Inline, Line, Name, Table, Verbatim
-from layerproof.report.standings import REAL_ERRORS
+from layerproof.report.document import Block, Line, Verbatim
+from layerproof.report.figures import REAL_ERRORS
 from layerproof.report.wording import counted, figure, with_error
 
 TITLE = "What to keep in BF16"
@@ -40,27 +39,3 @@ def advice_blocks(advice: Advice) -> Iterator[Block]:
     yield Line(promise(advice, advice.measured))
     for where, entries in spellings(advice).items():
         yield from (Line(where), Verbatim(entries))
-
-
-def advice_section(advice: Advice) -> Iterator[Block]:
-    yield Heading(TITLE)
-    yield from advice_blocks(advice)
-    if advice.ranking:
-        yield Folded("The ranking, which is an estimate", [_ranking_table(advice)])
-
-
-def _ranking_table(advice: Advice) -> Table:
-    rows: list[list[Inline]] = []
-    for group in advice.ranking:
-        first, *others = group.modules
-        rate = group.estimated_kl * GB / max(group.added_bytes, 1)
-        rows.append(
-            [
-                Name(", ".join([first, *(name.rpartition(".")[2] for name in others)])),
-                "yes" * (first in advice.modules),
-                Figure(figure(rate, ".3g"), rate),
-                Figure(figure(group.estimated_kl, ".2g"), group.estimated_kl),
-                Figure(decimal(group.added_bytes), group.added_bytes),
-            ]
-        )
-    return Table(["group", "kept", "KL per GB", "estimated KL", "adds"], rows).without_empty_columns()

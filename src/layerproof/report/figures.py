@@ -11,19 +11,33 @@ from layerproof.core.stages import Stage
 from layerproof.report.record import Report
 from layerproof.report.wording import figure, format_value, with_error
 
+REAL_ERRORS = 2  # chance alone gives a larger difference about one time in twenty
+
 # A report from before `ways` has these two, under these prefixes.
 _RELEASED_WAYS = {"weights only": "", "NVFP4 activations": "w4a4_"}
 
 NullAsNaN = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 
 
+class SpanFigures(BaseModel, frozen=True):
+    """Of the tokens that were predicted from more than `start` tokens of context, and at most `stop`."""
+
+    start: int
+    stop: int
+    perplexity: NullAsNaN
+    mean_kl: NullAsNaN | None = None
+    mean_kl_se: NullAsNaN | None = None
+
+
 class WayFigures(BaseModel, frozen=True):
-    """What a stored report says of one way of serving."""
+    """What a stored report says of one way of serving. Without a source, it has only perplexities."""
 
     name: str
     targets: list[str] = []
     judged: bool = True
-    mean_kl: NullAsNaN
+    perplexity: NullAsNaN = math.nan
+    by_position: list[SpanFigures] = []
+    mean_kl: NullAsNaN = math.nan
     mean_kl_se: NullAsNaN = math.nan
     top1_agreement: NullAsNaN = math.nan
     top1_agreement_se: NullAsNaN = math.nan
@@ -34,8 +48,8 @@ class WayFigures(BaseModel, frozen=True):
 _WAYS = TypeAdapter(list[WayFigures])
 
 
-def ways_of(report: Report) -> list[WayFigures]:
-    """The weights alone come first. Empty unless quality was measured against a source."""
+def all_ways(report: Report) -> list[WayFigures]:
+    """The ways of serving that quality measured. The weights alone come first."""
     metrics = report.metrics(Stage.QUALITY)
     released = [
         {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)} | {"name": name}
@@ -43,8 +57,13 @@ def ways_of(report: Report) -> list[WayFigures]:
         if f"{prefix}mean_kl" in metrics
     ]
     with suppress(ValidationError):
-        return _WAYS.validate_python(metrics.get("ways", released)) if report.source else []
+        return _WAYS.validate_python(metrics.get("ways", released))
     return []
+
+
+def ways_of(report: Report) -> list[WayFigures]:
+    """Those that were measured against a source."""
+    return [way for way in all_ways(report) if report.source and "mean_kl" in way.model_fields_set]
 
 
 def weight_figures(report: Report) -> dict[str, str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from string import digits
 
 from layerproof.core.errors import UsageError
-from layerproof.report.comparison import compare, stages_run
+from layerproof.report.comparison.changes import compare, stages_run
 from layerproof.report.files import load_report, write_files
 from layerproof.report.headline import model_key
 from layerproof.report.record import Report

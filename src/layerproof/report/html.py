@@ -9,10 +9,10 @@ from importlib import resources
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from layerproof.report.charts.svg import serialised
 from layerproof.report.headline import headline
 from layerproof.report.record import Report
 from layerproof.report.sections import sections
-from layerproof.report.svg import serialised
 from layerproof.report.wording import visible
 
 TABLE_ROWS = 500

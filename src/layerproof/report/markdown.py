@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from layerproof.report.charts.svg import serialised
 from layerproof.report.document import (
     Badge,
     Block,
@@ -26,7 +27,6 @@ from layerproof.report.document import (
 from layerproof.report.headline import model_key
 from layerproof.report.record import Report
 from layerproof.report.sections import sections
-from layerproof.report.svg import serialised
 from layerproof.report.wording import visible
 
 TABLE_ROWS = 25

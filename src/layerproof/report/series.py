@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from layerproof.report.charts.trend import TrendPoint, trend_chart
 from layerproof.report.document import Badge, Block, Figure, Heading, Inline, Line, Link, Name, Picture, Table
 from layerproof.report.headline import model_key
 from layerproof.report.markdown import Page, escape, to_markdown
 from layerproof.report.ranking import SQNR
-from layerproof.report.trend import TrendPoint, trend_chart
 from layerproof.report.wording import counted, figure, shortened
 
 BOARD_KEY = "board"

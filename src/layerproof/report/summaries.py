@@ -9,10 +9,10 @@ from rich.filesize import decimal
 from layerproof.core.findings import Finding, NotChecked
 from layerproof.core.stages import KERNEL_STAGES, Stage
 from layerproof.report.details import GeneratedText, KernelCase, LayerDrift
+from layerproof.report.figures import all_ways, ways_of
 from layerproof.report.ranking import KERNEL_TOLERANCE, SQNR, nan_as_worst
 from layerproof.report.record import Report, StageSummary
-from layerproof.report.ways import summarise_ways
-from layerproof.report.wording import counted, duration
+from layerproof.report.wording import counted, duration, figure
 
 TENSORS_SHOWN = 3  # of a finding's ten
 
@@ -30,7 +30,6 @@ HIGHLIGHTS: dict[Stage, dict[str, Callable[[float], str]]] = {
         "peak_vram_gb": "peak VRAM {:.3g} GB".format,
         "reused": lambda _: "reused",
     },
-    Stage.QUALITY: {"mean_kl": "mean KL {:.3g}".format, "top1_agreement": "top-1 agreement {:.1%}".format},
     Stage.SERVING: {
         "mean_kl": "mean KL {:.2g}".format,
         "floor_kl": "floor {:.2g}".format,
@@ -68,7 +67,7 @@ def summarise_stage(report: Report, stage: Stage) -> str:
     elif stage == Stage.GENERATION and report.texts:
         parts.insert(0, _summarise_texts(report.texts))
     elif stage == Stage.QUALITY:
-        parts = summarise_ways(report) or parts
+        parts += _summarise_ways(report)
         parts += [f"worst layer {layer.layer}" for layer in worst_layers(report.drift)[:1]]
         parts += ["reused"] * bool(report.metric(stage, "reused"))
     return ", ".join(parts)
@@ -102,6 +101,24 @@ def _summarise_texts(texts: Sequence[GeneratedText]) -> str:
     if differing := sum(text.streamed != text.reference for text in texts):
         return f"{differing} of {total} unlike the full load's"
     return f"{total} equal to the full load's"
+
+
+def _summarise_ways(report: Report) -> list[str]:
+    """The targets' ways. With no target, the first and the last: the weights alone, and all that can be rounded."""
+    texts = {
+        way.name: f"mean KL {figure(way.mean_kl, '.3g')}, top-1 agreement {figure(way.top1_agreement, '.1%')}"
+        for way in ways_of(report)
+    }
+    ways = [way for way in all_ways(report) if way.judged]
+    if len(ways) > 2 and not ways[0].targets and not ways[-1].targets:
+        ways = [ways[0], ways[-1]]
+    parts = [
+        texts.get(way.name, f"perplexity {figure(way.perplexity, ',.1f')}")
+        + (f" ({', '.join(way.targets) or way.name})" if way.targets or len(ways) > 1 else "")
+        for way in ways
+    ]
+    context = report.metric(Stage.QUALITY, "context")
+    return parts + [f"context {figure(context, ',.0f')}"] * bool(context)
 
 
 def worst_layers(layers: Sequence[LayerDrift]) -> list[LayerDrift]:

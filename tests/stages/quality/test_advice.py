@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from layerproof.checkpoint.opening import open_folder
 from layerproof.report.brief import to_brief
+from layerproof.report.comparison.side_by_side import side_by_side
 from layerproof.report.html import to_html
-from layerproof.report.side_by_side import side_by_side
 from layerproof.report.terminal import report_lines
 from layerproof.selftest.export import write_nvfp4_copy
 from layerproof.settings import Settings, load_settings

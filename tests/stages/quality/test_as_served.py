@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from layerproof.checkpoint.opening import open_folder
+from layerproof.report.sections.quality import ways_of_serving
 from layerproof.report.summaries import summarise_stage
-from layerproof.report.ways import ways_of_serving
 from layerproof.settings import Settings
 from layerproof.stages import quality
 from layerproof.streaming.prefetch import WeightLoader

@@ -5,14 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from layerproof.report.comparison import why_not_comparable
-from layerproof.report.figures import WayFigures, ways_of
+from layerproof.report.figures import REAL_ERRORS, WayFigures, ways_of
 from layerproof.report.ranking import nan_as_worst
 from layerproof.report.record import Report
 
 AS_SERVED = "each as it is served"
-REAL_ERRORS = 2  # chance alone gives a larger difference about one time in twenty
-FEWEST_RUNS = 8  # of tokens; with fewer, the error is itself too unsure for that
+FEWEST_RUNS = 8  # of tokens; with fewer, the error is itself too unsure to judge by
 
 
 @dataclass(frozen=True)
@@ -50,20 +48,6 @@ def _paired(value: float, ours: list[float], theirs: list[float]) -> Contrast | 
     differences = [one - other for one, other in zip(ours, theirs, strict=True)]
     mean = sum(differences) / runs
     return Contrast(value, math.hypot(*(each - mean for each in differences)) / math.sqrt(runs * (runs - 1)), runs)
-
-
-def comparable_sets(reports: Sequence[Report]) -> list[list[int]]:
-    """The positions of the runs that measured a KL divergence, in sets that can be ranked, the largest first."""
-    sets: list[list[int]] = []
-    for position, report in enumerate(reports):
-        if not ways_of(report):
-            continue
-        alike = (each for each in sets if not any(why_not_comparable(report, reports[other]) for other in each))
-        if found := next(alike, None):
-            found.append(position)
-        else:
-            sets.append([position])
-    return sorted(sets, key=len, reverse=True)
 
 
 Standing = list[tuple[int, WayFigures]]  # runs by their positions, the lowest KL divergence first

@@ -15,6 +15,7 @@ INK = "#1f2933"
 GRID = "#d9dee3"
 # From Okabe and Ito's palette, which people with any kind of colour blindness can tell apart.
 BLUE = "#0072b2"
+GREEN = "#009e73"
 AMBER = "#e69f00"
 VERMILION = "#d55e00"
 
@@ -41,6 +42,12 @@ def write(
     """`y` is the middle of the line."""
     element = draw(parent, "text", x=x, y=y + FONT_SIZE * 0.35, text_anchor=anchor, tooltip="", **style)
     element.text = visible(text)
+
+
+def tick_step(count: int, room: float) -> int:
+    """The smallest round step at which the labels of `count` layers fit in `room` pixels."""
+    spacing = 4.5 * CHARACTER_WIDTH
+    return next((step for step in (1, 2, 5, 10, 20, 50) if step * room / count >= spacing), max(count // 10, 1))
 
 
 def serialised(svg: Element, *, tooltips: bool = True) -> str:

@@ -5,15 +5,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
+from layerproof.report.charts.svg import (
+    AMBER,
+    BLUE,
+    CHARACTER_WIDTH,
+    GREEN,
+    GRID,
+    MARGIN,
+    VERMILION,
+    WIDTH,
+    canvas,
+    draw,
+    write,
+)
 from layerproof.report.document import Tone
-from layerproof.report.svg import AMBER, BLUE, CHARACTER_WIDTH, GRID, MARGIN, VERMILION, WIDTH, canvas, draw, write
 from layerproof.report.wording import shortened
 
 TITLE = "Mean KL and worst SQNR of each checkpoint"
 LEFT, RIGHT = 62, WIDTH - 2 * MARGIN
 PLOT_HEIGHT, PANEL_HEIGHT, STRIP_HEIGHT = 80, 130, 14
 LABEL_LENGTH = 14
-GREEN = "#009e73"
 FILLS: dict[Tone, str] = {"good": GREEN, "bad": VERMILION, "caution": AMBER, "muted": GRID}
 MARKS: dict[Tone, str] = {"good": "", "bad": "\N{MULTIPLICATION SIGN}", "caution": "!", "muted": ""}
 

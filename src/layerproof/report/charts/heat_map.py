@@ -1,4 +1,4 @@
-"""The heat maps and the drift chart."""
+"""A heat map of layers against projections."""
 
 import math
 from bisect import bisect_right
@@ -8,23 +8,28 @@ from itertools import pairwise
 from xml.etree.ElementTree import Element
 
 from layerproof.core.findings import Severity
-from layerproof.report.details import LayerDrift, ProjectionRow
+from layerproof.report.charts.svg import (
+    AMBER,
+    CHARACTER_WIDTH,
+    INK,
+    MARGIN,
+    VERMILION,
+    WIDTH,
+    canvas,
+    draw,
+    tick_step,
+    write,
+)
+from layerproof.report.details import ProjectionRow
 from layerproof.report.ranking import Cell, Measure
-from layerproof.report.svg import AMBER, BLUE, CHARACTER_WIDTH, GRID, INK, MARGIN, VERMILION, WIDTH, canvas, draw, write
 from layerproof.report.wording import figure, shortened, visible
 
-# The heat maps.
 ROW_HEIGHT = 18
 LABEL_LENGTH = 40
 MOST_COLUMNS = 128  # beyond this, neighbouring layers share a column
 WIDEST_CELL = 90
 NUMBERED_CELL = 44  # a cell this wide has room for its figure
 SWATCH = 12
-
-# The drift chart.
-DRIFT_TITLE = "Relative error of each layer's output against the source model's"
-LEFT, RIGHT, TOP, BOTTOM = 62, WIDTH - 2 * MARGIN, 44, 224
-WIDEST_BAR = 28
 
 
 @dataclass(frozen=True)
@@ -80,14 +85,14 @@ def heat_map(cells: Mapping[Cell, Sequence[ProjectionRow]], scale: Scale, marked
     picture = canvas(bottom + 48, scale.title)
     write(picture, scale.title, MARGIN, 16, font_weight="bold")
     write(picture, "layer", left - MARGIN, top - 9, "end", font_style="italic")
-    for x in range(0, len(columns), _tick_step(len(columns), width * len(columns))):
+    for x in range(0, len(columns), tick_step(len(columns), width * len(columns))):
         write(picture, str(columns[x][0]), left + (x + 0.5) * width, top - 9, "middle")
     for y, (kind, label) in enumerate(zip(kinds, labels, strict=True)):
         write(picture, label, left - MARGIN, top + (y + 0.5) * ROW_HEIGHT, "end")
         for x, column in enumerate(columns):
             if rows := [row for layer in column for row in cells.get((layer, kind), ())]:
                 _cell(picture, rows, scale, marked, left + x * width, top + y * ROW_HEIGHT, width)
-    _heat_map_legend(picture, scale, bottom + 12)
+    _legend(picture, scale, bottom + 12)
     return picture
 
 
@@ -118,7 +123,7 @@ def _cell(
         write(picture, text, x + (width - 1) / 2, y + (ROW_HEIGHT - 1) / 2, "middle", fill=paint.ink)
 
 
-def _heat_map_legend(picture: Element, scale: Scale, y: float) -> None:
+def _legend(picture: Element, scale: Scale, y: float) -> None:
     step = 40
     stops = [MARGIN + index * step for index in range(len(RAMP) + 1)]
     for paint, (start, end) in zip(scale.ramp, pairwise(stops), strict=True):
@@ -131,60 +136,3 @@ def _heat_map_legend(picture: Element, scale: Scale, y: float) -> None:
         write(picture, paint.mark, x + SWATCH / 2, y + SWATCH / 2, "middle", fill=paint.ink)
         write(picture, name, x + SWATCH + 4, y + SWATCH / 2)
         x += SWATCH + 20 + len(name) * CHARACTER_WIDTH
-
-
-def drift_chart(layers: Sequence[LayerDrift]) -> Element:
-    """Each layer's own error as a bar, and the drift that the errors add up to as a line."""
-    picture = canvas(BOTTOM + 56, DRIFT_TITLE)
-    write(picture, DRIFT_TITLE, MARGIN, 16, font_weight="bold")
-    values = [value for layer in layers for value in (layer.own_error, layer.drift) if math.isfinite(value)]
-    ticks = _ticks(max(values, default=0.0))
-
-    def y_of(value: float) -> float:
-        """What is not finite goes to the top, never out of sight."""
-        return BOTTOM - (BOTTOM - TOP) * value / ticks[-1] if math.isfinite(value) else TOP
-
-    for tick in ticks:
-        draw(picture, "line", x1=LEFT, x2=RIGHT, y1=y_of(tick), y2=y_of(tick), stroke=GRID)
-        write(picture, f"{tick * 100:.3g}%", LEFT - 6, y_of(tick), "end")
-    pitch = (RIGHT - LEFT) / len(layers)
-    centres = [LEFT + (index + 0.5) * pitch for index in range(len(layers))]
-    bar = min(pitch * 0.7, WIDEST_BAR)
-    for x, layer in zip(centres, layers, strict=True):
-        tooltip = f"layer {layer.layer}: own error {figure(layer.own_error, '.1%')}, drift {figure(layer.drift, '.1%')}"
-        y, fill = y_of(layer.own_error), AMBER if math.isfinite(layer.own_error) else VERMILION
-        draw(picture, "rect", x=x - bar / 2, y=y, width=bar, height=BOTTOM - y, fill=fill, tooltip=tooltip)
-    points = " ".join(f"{x:.1f},{y_of(layer.drift):.1f}" for x, layer in zip(centres, layers, strict=True))
-    draw(picture, "polyline", points=points, fill="none", stroke=BLUE, stroke_width=2)
-    for x, layer in zip(centres, layers, strict=True):
-        draw(picture, "circle", cx=x, cy=y_of(layer.drift), r=2.5, fill=BLUE)
-        if not math.isfinite(layer.own_error + layer.drift):
-            write(picture, "\N{MULTIPLICATION SIGN}", x, TOP - 9, "middle", fill=VERMILION)
-    write(picture, "layer", LEFT - 6, BOTTOM + 14, "end", font_style="italic")
-    for index in range(0, len(layers), _tick_step(len(layers), RIGHT - LEFT)):
-        write(picture, str(layers[index].layer), centres[index], BOTTOM + 14, "middle")
-    _drift_legend(picture, BOTTOM + 38, with_non_finite=len(values) < 2 * len(layers))
-    return picture
-
-
-def _ticks(largest: float) -> list[float]:
-    """From zero in at most five round steps."""
-    largest = min(max(largest, 0.001), 1e300)
-    power = 10.0 ** math.floor(math.log10(largest / 5))
-    step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 5 >= largest)
-    return [step * index for index in range(math.ceil(largest / step) + 1)]
-
-
-def _drift_legend(picture: Element, y: float, *, with_non_finite: bool) -> None:
-    draw(picture, "rect", x=LEFT, y=y - 6, width=12, height=12, fill=AMBER)
-    write(picture, "own error, given the source's input", LEFT + 18, y)
-    draw(picture, "line", x1=LEFT + 240, x2=LEFT + 260, y1=y, y2=y, stroke=BLUE, stroke_width=2)
-    write(picture, "drift, with all earlier errors", LEFT + 266, y)
-    if with_non_finite:
-        write(picture, "\N{MULTIPLICATION SIGN} NaN or infinite", LEFT + 460, y, fill=VERMILION)
-
-
-def _tick_step(count: int, room: float) -> int:
-    """The smallest round step at which the labels of `count` layers fit in `room` pixels."""
-    spacing = 4.5 * CHARACTER_WIDTH
-    return next((step for step in (1, 2, 5, 10, 20, 50) if step * room / count >= spacing), max(count // 10, 1))

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from layerproof.report.comparison import why_not_comparable
+from layerproof.report.comparison.comparable import comparable_sets, why_not_comparable
+from layerproof.report.comparison.standings import Standing, contrasts, standings
 from layerproof.report.figures import kl_of, measured_on, top1_of, ways_of, weight_figures
 from layerproof.report.headline import model_name, subject
 from layerproof.report.record import Report
-from layerproof.report.standings import Standing, comparable_sets, contrasts, standings
 from layerproof.report.terminal import badge, wrapped
 from layerproof.report.wording import visible, with_error
 

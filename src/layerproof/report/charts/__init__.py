@@ -1,0 +1,1 @@
+"""The charts of a report and of a series, as SVG."""

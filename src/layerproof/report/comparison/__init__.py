@@ -1,0 +1,1 @@
+"""Compares stored runs: what changed between two, and which of several is nearest to its source."""
