@@ -25,7 +25,7 @@ from layerproof.pipeline.warm_up import warming_up
 from layerproof.report.files import remove_report
 from layerproof.report.headline import headline
 from layerproof.service.connection import await_task_runs, server_for_caller
-from layerproof.service.states import INCOMPLETE, MISUSE
+from layerproof.service.definitions import INCOMPLETE, MISUSE
 from layerproof.settings import Settings
 from layerproof.settings.loading import parse, worker_settings
 from layerproof.tasks.logs import logging_to_prefect

@@ -8,7 +8,7 @@ fetch -> structure -+-> shard -> projections (one task per layer) -+-> generatio
 from layerproof.core.stages import Stage
 from layerproof.flows.supervision import supervised_flow
 from layerproof.pipeline.run import Run
-from layerproof.service.launch import VALIDATE
+from layerproof.service.definitions import VALIDATE
 from layerproof.settings import Settings
 from layerproof.tasks.stages import (
     attention,

@@ -8,8 +8,7 @@ from prefect.states import Completed, Failed, State
 
 from layerproof.core.errors import UsageError
 from layerproof.flows.paths import ADVICE
-from layerproof.service.launch import WATCH
-from layerproof.service.states import MISUSE
+from layerproof.service.definitions import MISUSE, WATCH
 from layerproof.settings.watch import load_watch_list
 from layerproof.tasks.logs import logging_to_prefect
 from layerproof.tasks.naming import name_unless_given

@@ -12,7 +12,7 @@ from prefect.transactions import Transaction
 from layerproof.core import progress
 from layerproof.core.errors import UsageError, reason_for
 from layerproof.device.lease import first_in_line
-from layerproof.service.states import INCOMPLETE
+from layerproof.service.definitions import INCOMPLETE
 from layerproof.settings import Settings
 from layerproof.stages.projections import layers_at_once
 from layerproof.stages.projections.job import LayerJob

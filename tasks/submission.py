@@ -15,7 +15,7 @@ from layerproof.core.errors import TransientError
 from layerproof.core.stages import Stage
 from layerproof.pipeline.results import Results
 from layerproof.pipeline.run import Run
-from layerproof.service.states import INCOMPLETE
+from layerproof.service.definitions import INCOMPLETE
 from layerproof.settings import Settings
 from layerproof.stages.context import Context, StageFunction
 

@@ -15,10 +15,10 @@ from prefect.states import Completed, Failed, State
 
 from layerproof.core.errors import reason_for
 from layerproof.service.attempts import MAX_ATTEMPTS, attempt_number, retryable_runs
+from layerproof.service.client import retry_while_busy
+from layerproof.service.definitions import INCOMPLETE
 from layerproof.service.launch import start_validation
-from layerproof.service.remote import retry_while_busy
 from layerproof.service.series import publish_series
-from layerproof.service.states import INCOMPLETE
 from layerproof.service.watcher.poll import PollResult, Ready, poll, record_runs
 from layerproof.service.watcher.snapshot import why_absent
 from layerproof.service.watcher.state import current_state

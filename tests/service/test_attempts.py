@@ -179,6 +179,6 @@ def test_trigger_outlasts_another_servers_503s_and_makes_one_run(watching, step,
         return httpx.Response(503)
 
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", busy)
-    monkeypatch.setattr("layerproof.service.remote.BUSY_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("layerproof.service.client.BUSY_PAUSE_SECONDS", 0)
     assert command(["trigger", str(step), *flags]) == 0
     assert len(watching.runs()) == 1

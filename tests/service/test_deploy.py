@@ -4,8 +4,8 @@ import pytest
 from prefect.client.schemas.actions import DeploymentUpdate
 
 from layerproof.cli.app import run
-from layerproof.service.definitions import deployment_names
-from layerproof.service.launch import VALIDATE, WATCH, find_deployment
+from layerproof.service.definitions import VALIDATE, WATCH, deployment_names
+from layerproof.service.launch import find_deployment
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import uvicorn
 from layerproof.cli.app import run
 from layerproof.core.errors import TransientError
 from layerproof.service import webhook
-from layerproof.service.launch import WATCH
+from layerproof.service.definitions import WATCH
 from tests.support.webhooks import delivery
 
 SECRET = "s3crét"

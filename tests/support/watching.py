@@ -5,7 +5,7 @@ import yaml
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from prefect.client.schemas.objects import State
 
-from layerproof.service.launch import VALIDATE
+from layerproof.service.definitions import VALIDATE
 from layerproof.service.series import publish_series
 from layerproof.settings.watch import load_watch_list
 

@@ -26,7 +26,7 @@ from layerproof.cli.validate import validate
 from layerproof.cli.webhook import webhook
 from layerproof.core.errors import LayerproofError, UsageError
 from layerproof.core.gc_pause import infrequent_gc
-from layerproof.device.waiting import command_started
+from layerproof.core.timing import command_started
 from layerproof.report.record import EXIT_CODES, EXIT_MISUSE
 
 EXIT_INTERRUPTED = 130

@@ -41,8 +41,8 @@ class DeployFlags:
 
 def deploy(*, flags: DeployFlags | None = None) -> int:
     """Create or update the deployments, pools and automations on the server at PREFECT_API_URL."""
+    from layerproof.service.client import api_url
     from layerproof.service.deploy import deploy_all
-    from layerproof.service.remote import api_url
 
     flags = flags or DeployFlags()
     file, watch_list = chosen_watch_list(flags.watch), load_watch_list(flags.watch)

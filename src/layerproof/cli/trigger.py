@@ -26,8 +26,8 @@ def trigger(
     flags: ValidateFlags | None = None,
 ) -> int:
     """Have a worker of the server at PREFECT_API_URL validate a checkpoint, unless one has already."""
+    from layerproof.service.client import run_url
     from layerproof.service.launch import start_validation
-    from layerproof.service.remote import run_url
     from layerproof.service.verdicts import errors_of, exit_code, final_state
     from layerproof.service.watcher.snapshot import take_snapshot
     from layerproof.sources import locate

@@ -28,7 +28,7 @@ def run_validation(model: str, settings: Settings) -> int:
             embedded = server.enter_context(server_for_command(preload="layerproof.flows.validate"))
             from layerproof.flows.supervision import result_of
             from layerproof.flows.validate import validate_checkpoint
-            from layerproof.service.remote import run_url
+            from layerproof.service.client import run_url
             from layerproof.tasks.verdict import TASK_NAME
 
             state = validate_checkpoint(model, settings, return_state=True)

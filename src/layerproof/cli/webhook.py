@@ -31,8 +31,9 @@ def webhook(
 
     import uvicorn
 
-    from layerproof.service.launch import WATCH, find_deployment
-    from layerproof.service.remote import api_url, connect
+    from layerproof.service.client import api_url, connect
+    from layerproof.service.definitions import WATCH
+    from layerproof.service.launch import find_deployment
     from layerproof.service.webhook import receiver
 
     api_url()  # its absence is told now, and not at the first delivery

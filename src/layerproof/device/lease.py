@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from layerproof.device import waiting
+from layerproof.core import timing
 from layerproof.device.inventory import Device, devices
 from layerproof.device.worker import Worker
 
@@ -47,7 +47,7 @@ class WorkerPool:
                 self._changed.wait(POLL_SECONDS)
                 device = self._acquire(candidates, can_wait)
             worker = self._workers.setdefault(device, Worker(device))
-        waiting.add(time.monotonic() - asked)
+        timing.add_wait(time.monotonic() - asked)
         try:
             yield worker
         finally:
@@ -82,7 +82,7 @@ class WorkerPool:
                     self._changed.wait(POLL_SECONDS)
                 for device in self._workers.keys() & {device for device in taken if device.is_cuda}:
                     self._workers.pop(device).close()
-            waiting.add(time.monotonic() - asked)
+            timing.add_wait(time.monotonic() - asked)
             yield
         finally:
             with self._changed:

@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from layerproof import __version__
-from layerproof.core import progress
+from layerproof.core import progress, timing
 from layerproof.core.errors import LayerproofError, UsageError, is_for_the_caller, reason_for
 from layerproof.core.findings import NotChecked
 from layerproof.core.identity import ModelIdentity
 from layerproof.core.stages import Stage, Work
-from layerproof.device import waiting
 from layerproof.pipeline.results import Results, conclude, skipped, unfinished
 from layerproof.pipeline.skipping import ask_if_it_streams, package_of, result_without_running, wanted_stages
 from layerproof.pipeline.warm_up import warm_up_gpu
@@ -43,7 +42,7 @@ class Run:
         if Stage.ENGINE in self.stages and python is not None and not shutil.which(python):
             raise UsageError(f"{python} is not a program. Give --engine-python the path of your vLLM's Python.")
         self._offered = offered
-        self._started = waiting.command_started.get() or time.monotonic()
+        self._started = timing.command_started.get() or time.monotonic()
         self._environment = _environment(settings.device if any(stage.uses_device for stage in self.stages) else None)
 
     def stage(
@@ -59,7 +58,7 @@ class Run:
             return earlier.then(result)
         if stage is Stage.STRUCTURE and Stage.PROJECTIONS in self.stages:
             warm_up_gpu(self.settings)
-        started = time.monotonic() - waiting.so_far()
+        started = time.monotonic() - timing.seconds_waited()
         context: Context | None
         try:
             outcome, context = (function or package_of(stage).run)(earlier.context)
@@ -68,7 +67,7 @@ class Run:
                 raise
             outcome = Outcome(unfinished=reason_for(error))
             context = None if stage.work is Work.FILES else earlier.context  # a broken check takes nothing away
-        seconds = time.monotonic() - waiting.so_far() - started
+        seconds = time.monotonic() - timing.seconds_waited() - started
         return earlier.then(conclude(stage, self.settings, outcome, seconds), context)
 
     def in_order(self, context: Context) -> Results:

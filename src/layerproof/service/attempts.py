@@ -13,7 +13,7 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun
 
 from layerproof import __version__
-from layerproof.service.states import INCOMPLETE
+from layerproof.service.definitions import INCOMPLETE
 from layerproof.store.cache import code_version
 
 MAX_ATTEMPTS = 3  # by the watcher. A fault that three runs meet needs a person.

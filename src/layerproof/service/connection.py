@@ -92,7 +92,7 @@ def _contains(file: Path, text: bytes) -> bool:
 def _require_answer() -> None:
     from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
-    from layerproof.service.remote import connect
+    from layerproof.service.client import connect
 
     try:
         with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}), connect() as client:

@@ -1,4 +1,4 @@
-"""The files in deployments/, wherever layerproof is installed. Nothing here imports Prefect."""
+"""The files in deployments/, and the names that they share with the code. Nothing here imports Prefect."""
 
 import sys
 from pathlib import Path
@@ -12,6 +12,8 @@ DEPLOYMENTS = Path(__file__).parent.parent / "deployments"
 PREFECT_FILE = DEPLOYMENTS / "prefect.yaml"
 PREFECT = (sys.executable, "-P", "-m", "prefect")  # the one installed beside us, whatever PATH holds
 
+VALIDATE, WATCH = "validate-checkpoint", "watch-checkpoints"
+INCOMPLETE, MISUSE = "Incomplete", "Misuse"  # the failed states that do not mean a bad checkpoint
 GPU_POOL = "layerproof-gpu"
 HEARTBEAT = "prefect.flow-run.heartbeat"
 

@@ -19,9 +19,18 @@ from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
 from layerproof.core.errors import CannotRunError, UsageError
-from layerproof.service.definitions import GPU_POOL, PREFECT, PREFECT_FILE, automations, deployment_names, pools
-from layerproof.service.launch import VALIDATE, WATCH, find_deployment, run_parameters
-from layerproof.service.remote import connect, retry_while_busy
+from layerproof.service.client import connect, retry_while_busy
+from layerproof.service.definitions import (
+    GPU_POOL,
+    PREFECT,
+    PREFECT_FILE,
+    VALIDATE,
+    WATCH,
+    automations,
+    deployment_names,
+    pools,
+)
+from layerproof.service.launch import find_deployment, run_parameters
 from layerproof.settings.watch import WATCH_LIST_VARIABLE, NightlyModel, WatchList
 from layerproof.sources import locate
 from layerproof.sources.protocol import json_digest

@@ -21,14 +21,13 @@ from layerproof.service.attempts import (
     read_attempts,
     this_version,
 )
-from layerproof.service.remote import retry_while_busy
+from layerproof.service.client import retry_while_busy
+from layerproof.service.definitions import VALIDATE, WATCH
 from layerproof.service.watcher.snapshot import Snapshot, source_snapshot
 from layerproof.settings import Settings
 from layerproof.sources import absolute, canonical_id, check_url
 from layerproof.sources.model_card import AUTO
 from layerproof.sources.protocol import json_digest
-
-VALIDATE, WATCH = "validate-checkpoint", "watch-checkpoints"
 
 Requester = Literal["watcher", "trigger", "force"]
 

@@ -31,7 +31,7 @@ from layerproof.report.series import (
 )
 from layerproof.report.wording import DIGEST_SHOWN, natural_order
 from layerproof.service.attempts import attempt_number, last_attempts
-from layerproof.service.remote import run_url
+from layerproof.service.client import run_url
 from layerproof.service.verdicts import stated_verdict
 from layerproof.service.watcher.state import SeenCheckpoint, current_state, state_file
 from layerproof.settings.watch import WatchedEntry, WatchedFolder, WatchList

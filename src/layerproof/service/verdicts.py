@@ -12,8 +12,8 @@ from prefect.exceptions import ObjectNotFound
 from layerproof.core.catalogue import catalogue
 from layerproof.core.errors import CannotRunError, TransientError
 from layerproof.report.record import EXIT_CODES, EXIT_MISUSE, Verdict
-from layerproof.service.remote import connect
-from layerproof.service.states import INCOMPLETE, MISUSE
+from layerproof.service.client import connect
+from layerproof.service.definitions import INCOMPLETE, MISUSE
 
 POLL_SECONDS = 2.0
 MAX_OUTAGE_SECONDS = 600  # a run outlives a restart of its server, so the wait for it should too

@@ -16,8 +16,8 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from layerproof.core.errors import LayerproofError
+from layerproof.service.client import retry_while_busy
 from layerproof.service.launch import start_watch
-from layerproof.service.remote import retry_while_busy
 from layerproof.settings.watch import RepoName, load_watch_list
 
 log = logging.getLogger(__name__)

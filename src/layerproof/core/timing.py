@@ -3,12 +3,12 @@
 from contextvars import ContextVar
 
 command_started: ContextVar[float | None] = ContextVar("command_started", default=None)  # by time.monotonic
-_seconds: ContextVar[float] = ContextVar("seconds_waited", default=0.0)
+_waited: ContextVar[float] = ContextVar("seconds_waited", default=0.0)
 
 
-def add(seconds: float) -> None:
-    _seconds.set(_seconds.get() + seconds)
+def add_wait(seconds: float) -> None:
+    _waited.set(_waited.get() + seconds)
 
 
-def so_far() -> float:
-    return _seconds.get()
+def seconds_waited() -> float:
+    return _waited.get()
