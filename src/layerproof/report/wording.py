@@ -1,7 +1,6 @@
 """How names, figures and times are written, in every form of the report."""
 
 import math
-import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
@@ -36,11 +35,6 @@ def shortened(text: str, length: int) -> str:
         return text
     head = (length - 1) // 2
     return f"{text[:head]}…{text[head + 1 - length :]}"
-
-
-def natural_order(name: str) -> list[str | int]:
-    """A sort key that puts `step-9` before `step-10`."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,99})", name.lower()))]
 
 
 def counted(count: int, noun: str) -> str:

@@ -29,10 +29,11 @@ from layerproof.report.series import (
     board_page,
     series_page,
 )
-from layerproof.report.wording import DIGEST_SHOWN, natural_order
+from layerproof.report.wording import DIGEST_SHOWN
 from layerproof.service.attempts import attempt_number, last_attempts
 from layerproof.service.client import run_url
 from layerproof.service.verdicts import stated_verdict
+from layerproof.service.watcher.candidates import step_order
 from layerproof.service.watcher.state import SeenCheckpoint, current_state, state_file
 from layerproof.settings.watch import WatchedEntry, WatchedFolder, WatchList
 
@@ -72,8 +73,8 @@ def _series(client: SyncPrefectClient, entry: WatchedEntry, checkpoints: Mapping
         members += [Member(name, since, run) for run, since in seen.earlier_runs.items() if run != seen.run]
         if seen.run or seen.waits_for:
             members.append(Member(name, seen.since, seen.run, seen.waits_for))
-    recent = sorted(members, key=lambda member: (member.since, natural_order(member.name)))[-SERIES_ROWS:]
-    recent.sort(key=lambda member: natural_order(member.name))
+    recent = sorted(members, key=lambda member: (member.since, step_order(member.name)))[-SERIES_ROWS:]
+    recent.sort(key=lambda member: step_order(member.name))
     runs = last_attempts(client, [member.run for member in recent if member.run])
     rows = [_row(entry, member, runs.get(member.run or "")) for member in recent]
     return Series(str(entry), rows, len(members) - len(recent), sum(seen.skipped for seen in checkpoints.values()))

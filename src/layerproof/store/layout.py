@@ -65,6 +65,9 @@ def shard_name(module: str) -> str:
 
 
 def _place(tensor: StoredTensor) -> tuple[int, list[tuple[int, str]]]:
-    """Whole runs first, then the rest from the widest dtype down: with no gaps, that leaves each one aligned."""
+    """Whole runs first, then the rest from the widest dtype down: with no gaps, that leaves each one aligned.
+
+    Digests depend on this order, so a change to it changes every checkpoint's fingerprint.
+    """
     width = RUN_BYTES if tensor.length % RUN_BYTES == 0 else DTYPES[tensor.dtype].bits // 8
     return -width, natural_order(tensor.name)

@@ -1,6 +1,7 @@
 """The checkpoints that an entry of the watch list stands for at the moment."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -51,6 +52,11 @@ def candidates(entry: WatchedEntry, watch_list: WatchList, repo: str | None = No
         for candidate in found
         if entry == next(e for e in watch_list.covering(candidate.location.id) if e.revision == entry.revision)
     ]
+
+
+def step_order(name: str) -> list[str | int]:
+    """A sort key that puts `step-9` before `step-10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,99})", name.lower()))]
 
 
 def _in_org(entry: WatchedOrg, commits: dict[str, str]) -> list[Candidate]:

@@ -8,8 +8,8 @@ from datetime import datetime
 from typing import Literal
 
 from layerproof.core.errors import LayerproofError, TransientError
-from layerproof.report.wording import counted, natural_order
-from layerproof.service.watcher.candidates import Candidate, candidates
+from layerproof.report.wording import counted
+from layerproof.service.watcher.candidates import Candidate, candidates, step_order
 from layerproof.service.watcher.quota import DeferredError, OrgReader, RefusedError
 from layerproof.service.watcher.snapshot import Snapshot, take_snapshot
 from layerproof.service.watcher.state import SeenCheckpoint, WatchState, editing_state
@@ -56,7 +56,7 @@ def poll(
     repo: str | None = None,
     retry: Container[str | None] = (),
 ) -> list[PollResult | Ready]:
-    """In natural order. A checkpoint whose run is in `retry` is ready again.
+    """In the order of their steps. A checkpoint whose run is in `retry` is ready again.
 
     With `repo`, only that one is polled, because the hub has said that it is new.
     """
@@ -64,7 +64,7 @@ def poll(
         if state.was_lost:  # what was there at the start can no longer be told from what is new
             state.entries, state.was_lost = list(map(str, watch_list.watched)), False
         is_first_poll = repo is None and str(entry) not in state.entries
-    found = sorted(candidates(entry, watch_list, repo), key=lambda candidate: natural_order(candidate.key))
+    found = sorted(candidates(entry, watch_list, repo), key=lambda candidate: step_order(candidate.key))
     skip, known = entry.skip_existing and is_first_poll, state.checkpoints
     results: list[PollResult | Ready] = []
     due = (candidate for candidate in found if not _is_unchanged(known.get(candidate.key), candidate.commit, retry))
