@@ -12,7 +12,7 @@ from layerproof.settings.fields import CommaSeparated, Section
 from layerproof.settings.loading import PROFILE_NAMES, PROFILES, load_settings, merged, parse, read_yaml
 from layerproof.settings.targets import Target
 from layerproof.settings.tree import Settings
-from layerproof.sources import check_url, s3
+from layerproof.sources import bucket_of, check_url
 from layerproof.sources.model_card import AUTO
 
 WATCH_LIST_VARIABLE = "LAYERPROOF_WATCH_LIST"
@@ -36,8 +36,8 @@ def _model_name(name: str) -> str:
 
 
 def _folder(folder: Path | str) -> Path | str:
-    if isinstance(folder, str) and folder.lower().startswith(s3.SCHEME):
-        return s3.SCHEME + _model_name(folder)[len(s3.SCHEME) :].rstrip("/")
+    if isinstance(folder, str) and (bucket := bucket_of(folder)):
+        return bucket.SCHEME + _model_name(folder)[len(bucket.SCHEME) :].rstrip("/")
     return Path(folder)
 
 

@@ -1,13 +1,14 @@
-"""Where checkpoints are fetched from. To add a source, write a module that follows `Remote`, and list it below."""
+"""Where checkpoints are fetched from. Each source is a module that follows `Remote` or `Bucket`, and a row below."""
 
 import os
 
 from layerproof.core.errors import UsageError
 from layerproof.sources import folder, hub, s3
-from layerproof.sources.protocol import SPELLINGS, FindDownload, Location, Origin, Remote, Source
+from layerproof.sources.protocol import SPELLINGS, Bucket, FindDownload, Location, Origin, Remote, Source
 
+BUCKETS: list[Bucket] = [s3]
 # Asked in order. A path that exists wins over a repo of its name, as in transformers; the hub takes any URL left.
-REMOTES: list[Remote] = [s3, hub]
+REMOTES: list[Remote] = [*BUCKETS, hub]
 
 
 def locate(model: str, revision: str | None = None) -> Location:
@@ -58,6 +59,10 @@ def source_of(id: str) -> Source:
 
 def remote_of(origin: Origin) -> Remote:
     return next(remote for remote in REMOTES if remote.canonical_id(origin.id))
+
+
+def bucket_of(url: str) -> Bucket | None:
+    return next((bucket for bucket in BUCKETS if url.lower().startswith(bucket.SCHEME)), None)
 
 
 def canonical_id(id: str) -> str:

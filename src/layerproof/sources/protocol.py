@@ -116,6 +116,18 @@ class Remote(Source, Protocol):
     def is_offline(self) -> bool: ...
 
 
+class Bucket(Remote, Protocol):
+    """A remote whose ids are paths, so that one of them can be watched for the checkpoints below it."""
+
+    SCHEME: str  # such as "s3://"
+
+    def walk(self, id: str) -> Iterator[tuple[str, RemoteFile]]:
+        """Every file below `id`, by its path from there."""
+
+    def revision_of(self, files: Mapping[str, RemoteFile]) -> str:
+        """What `pin` would give a checkpoint with these files."""
+
+
 def json_digest(value: object) -> str:
     """Stored in the watcher's state and in idempotency keys: a change here validates everything again."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

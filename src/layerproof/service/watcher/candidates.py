@@ -11,9 +11,9 @@ from layerproof.checkpoint.description import CONFIG, INDEX
 from layerproof.checkpoint.selection import NAMED_TEMPLATES, WEIGHTS
 from layerproof.core.errors import CannotRunError
 from layerproof.settings.watch import WatchedEntry, WatchedFolder, WatchedOrg, WatchedRepo, WatchList
-from layerproof.sources import canonical_id, s3, source_of
+from layerproof.sources import bucket_of, canonical_id, source_of
 from layerproof.sources.hub.client import list_models
-from layerproof.sources.protocol import Location, RemoteFile
+from layerproof.sources.protocol import Bucket, Location, RemoteFile
 
 # Trainers write a checkpoint under such a name, and rename it when it is whole.
 STAGING_PREFIXES, STAGING_SUFFIXES = (".", "tmp-", "tmp_"), (".tmp", "-tmp", "_tmp", ".partial", ".incomplete")
@@ -40,9 +40,9 @@ def candidates(entry: WatchedEntry, watch_list: WatchList, repo: str | None = No
     """Less those that an earlier entry covers. `repo` stands in for an organisation's listing."""
     if isinstance(entry, WatchedFolder):
         earlier = watch_list.folders[: watch_list.folders.index(entry)]
-        if isinstance(entry.folder, Path):
-            return _in_folder(entry.folder, entry, earlier)
-        return _in_bucket(entry.folder, entry, earlier)
+        if isinstance(entry.folder, str) and (bucket := bucket_of(entry.folder)):
+            return _in_bucket(bucket, entry.folder, entry, earlier)
+        return _in_folder(Path(entry.folder), entry, earlier)
     if isinstance(entry, WatchedRepo):
         found = [Candidate(Location(entry.repo, entry.revision))]
     else:
@@ -78,11 +78,11 @@ def _in_folder(top: Path, entry: WatchedFolder, earlier: list[WatchedFolder]) ->
     return list(found.values())
 
 
-def _in_bucket(top: str, entry: WatchedFolder, earlier: list[WatchedFolder]) -> list[Candidate]:
+def _in_bucket(bucket: Bucket, top: str, entry: WatchedFolder, earlier: list[WatchedFolder]) -> list[Candidate]:
     """One listing finds the checkpoints and their revisions, so an unchanged one costs no request of its own."""
     folders: dict[tuple[str, ...], dict[str, RemoteFile]] = defaultdict(dict)
     with_weights_below: set[tuple[str, ...]] = set()  # their index may name those, and only a snapshot reads it
-    for path, file in s3.walk(top):
+    for path, file in bucket.walk(top):
         *parts, name = path.split("/")
         if parts and NAMED_TEMPLATES.fullmatch(f"{parts[-1]}/{name}"):  # a file of the folder above
             name = f"{parts.pop()}/{name}"
@@ -96,7 +96,7 @@ def _in_bucket(top: str, entry: WatchedFolder, earlier: list[WatchedFolder]) -> 
             checkpoints.add(folder)
             url = "/".join((top, *folder))
             if (wildcard := _wildcard(url, entry, earlier)) is not None:
-                revision = "" if INDEX in files and folder in with_weights_below else s3.revision_of(files)
+                revision = "" if INDEX in files and folder in with_weights_below else bucket.revision_of(files)
                 found.append(Candidate(Location(url), wildcard, revision))
     return found
 
