@@ -8,6 +8,7 @@ from cyclopts.validators import Number
 
 from layerproof.cli.flags import Model, ValidateFlags
 from layerproof.core.errors import UsageError
+from layerproof.flows.trust import GUARDED, guarded_settings
 from layerproof.report.files import load_report, remove_report
 from layerproof.report.headline import headline
 from layerproof.report.wording import visible
@@ -67,12 +68,8 @@ def _remove_another_runs_report(out: Path, own_headline: str | None) -> None:
 
 def _refuse_code(settings: Settings) -> None:
     """The run would refuse these too, but perhaps hours from now."""
-    if not settings.model_fields_set & {"trust_remote_code", "kernels", "flow", "engine", "serving"}:
-        return  # the list of built-in kernels would cost an import of torch
-    from layerproof.flows.trust import danger_of, loading_code
-
-    if names := list(loading_code(settings)):
+    for name in guarded_settings(settings):
         raise UsageError(
-            f"{danger_of(names[0])}, so it cannot be sent to a worker. "
+            f"{name} {GUARDED[name]}, so it cannot be sent to a worker. "
             f"Set it in the worker's own config, the file that {WORKER_CONFIG} names there."
         )
