@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from layerproof.cli.flags import KernelFlags
-from layerproof.core.errors import UsageError, suggest
+from layerproof.core.errors import UsageError, did_you_mean
 from layerproof.core.stages import KERNEL_STAGES, Stage
 from layerproof.settings import Settings
 
@@ -55,8 +55,6 @@ def _stages_with(patterns: list[str], settings: Settings) -> list[Stage]:
     for pattern in patterns:
         if not select(suites, [pattern]):
             ids = [suite.id_of(case) for suite in suites for case in suite.cases]
-            advice = suggest(pattern, ids)
-            if advice.startswith("Choose"):  # from hundreds
-                advice = f"Cases have ids such as {ids[0]} and {ids[-1]}; 'mla/*' stands for many."
-            raise UsageError(f"No case on this device is called '{pattern}'. {advice}")
+            examples = f"Cases have ids such as {ids[0]} and {ids[-1]}; 'mla/*' stands for many."
+            raise UsageError(f"No case on this device is called '{pattern}'. {did_you_mean(pattern, ids) or examples}")
     return list(dict.fromkeys(suite.stage for suite in select(suites, patterns)))

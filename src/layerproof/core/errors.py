@@ -24,9 +24,12 @@ class TransientError(CannotRunError):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The sentence that follows a refused word: the nearest valid one, or else all of them."""
     options = sorted(choices)
-    if nearest := get_close_matches(word.lower(), options, n=1):
-        return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(options)}."
+    return did_you_mean(word, options) or f"Choose from: {', '.join(options)}."
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str | None:
+    nearest = get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else None
 
 
 def is_for_the_caller(error: BaseException, *, will_retry: bool) -> bool:

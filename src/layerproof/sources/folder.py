@@ -14,7 +14,7 @@ from layerproof.checkpoint.selection import (
     require_weights,
     weight_files,
 )
-from layerproof.core.errors import UsageError, suggest
+from layerproof.core.errors import UsageError, did_you_mean
 from layerproof.io.files import LocalFiles, Stamp
 from layerproof.sources.protocol import SPELLINGS, ChangedError, FindDownload, Listing, Location, Origin, json_digest
 
@@ -97,10 +97,9 @@ def not_found(model: str) -> UsageError:
 
 def nearest_folder(path: Path) -> str | None:
     try:
-        hint = suggest(path.name, (entry.name for entry in path.parent.iterdir() if entry.is_dir()))
+        return did_you_mean(path.name, (entry.name for entry in path.parent.iterdir() if entry.is_dir()))
     except (OSError, ValueError):
         return None
-    return hint if hint.startswith("Did you mean") else None
 
 
 def _path(model: str) -> Path:

@@ -14,6 +14,7 @@ from layerproof.core.records import Metrics
 from layerproof.core.units import GB
 from layerproof.io.parallel import each
 from layerproof.report.record import Outcome
+from layerproof.report.wording import counted
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
 from layerproof.stages.shard.batches import batch_bytes, in_batches
@@ -171,9 +172,7 @@ def _outcome(
         log.warning("The shard of %s was damaged on disk and has been written again.", module)
     if lost := {name for damage in checkpoint.damage for name in damage.lost} - checkpoint.tensors.keys():
         why = "their files are damaged or absent; mend those"
-        outcome.not_checked.append(
-            NotChecked(what=f"the shards of {len(lost):,} tensor{'s' if len(lost) > 1 else ''}", why=why)
-        )
+        outcome.not_checked.append(NotChecked(what=f"the shards of {counted(len(lost), 'tensor')}", why=why))
     if deleter is not None:
         cases = (Violation(name, f"was not deleted: it {why}") for name, why in sorted(deleter.kept.items()))
         outcome.findings += ORIGINALS_KEPT.over(cases)
