@@ -4,6 +4,7 @@ import pytest
 
 from layerproof.core.findings import NotChecked
 from layerproof.report.junit import to_junit
+from layerproof.stages.engine.repeats import told_once
 from tests.support.reports import finding, report_of, skipped_stage, stage
 
 
@@ -37,6 +38,14 @@ def test_a_failure_is_in_its_stage_with_every_rule_and_tensor():
     assert outcomes(report) == {"verdict": "failure", "structure": "green", "projections": "failure"}
     text = ElementTree.fromstring(to_junit(report)).find(".//testcase[@name='projections']/failure").text
     assert all(word in text for word in ("nan-block-scale", "first.tensor", "zeroed-tensor", "second.tensor"))
+
+
+def test_a_stage_whose_error_the_loader_took_over_has_failed_and_is_not_unfinished():
+    ours, theirs = finding("shape-mismatch"), finding("loader-refuses")
+    report = report_of(stage("structure", findings=[ours]), stage("engine", findings=[theirs]))
+    report.findings = told_once(report.findings)
+    assert report.count("error") == 1
+    assert outcomes(report) == {"verdict": "failure", "structure": "failure", "engine": "failure"}
 
 
 @pytest.mark.parametrize(

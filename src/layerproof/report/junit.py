@@ -42,6 +42,8 @@ def _add_findings(case: Element, stage: StageSummary, findings: list[Finding]) -
     if errors := [finding for finding in findings if finding.severity == "error"]:
         rules = ", ".join(dict.fromkeys(finding.rule for finding in errors))
         SubElement(case, "failure", type=rules, message=visible(errors[0].message)).text = _as_text(errors)
+    elif stage.status == "failed":
+        SubElement(case, "failure", message="Its error is reported under a later stage, which met the same fault.")
     elif stage.status != "passed":
         SubElement(case, "skipped" if stage.status == "skipped" else "error", message=visible(stage.reason or ""))
     if lesser := [finding for finding in findings if finding.severity != "error"]:
