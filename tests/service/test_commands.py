@@ -36,6 +36,11 @@ def test_no_server(refused, command):
     assert f"No answer from the Prefect server at {url}" in refused(*command, url=url, code=3)
 
 
+def test_validate_refuses_a_mistyped_engine_before_it_asks_for_a_server(refused, tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", url := f"http://127.0.0.1:{free_port()}/api")
+    assert "is not a program" in refused("validate", MODEL, "--engine-python", tmp_path / "pyton", url=url)
+
+
 @pytest.mark.slow
 def test_validate_goes_to_the_server_that_a_project_file_names(tmp_path):
     url = f"http://127.0.0.1:{free_port()}/api"

@@ -14,14 +14,15 @@ def validate(model: Model, *, flags: ValidateFlags | None = None) -> int:
 
 def run_validation(model: str, settings: Settings) -> int:
     from layerproof.cli.output import progress_bars, show
-    from layerproof.pipeline.preflight import preflight
+    from layerproof.pipeline.preflight import preflight, require_engine
     from layerproof.pipeline.warm_up import warming_up
     from layerproof.service.connection import await_task_runs, server_for_command
     from layerproof.stages.fetch import resolve
 
-    # The flow repeats both. Here, they report a mistake before a server is started.
+    # The flow repeats these. Here, they report a mistake before a server is started.
     resolve(model, settings)
     preflight(settings)
+    require_engine(settings)
 
     with ExitStack() as server:
         with warming_up(settings.stages), progress_bars():

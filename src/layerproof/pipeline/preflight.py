@@ -48,6 +48,12 @@ def require_kernels(settings: Settings, stages: Collection[Stage]) -> None:
         require_ref("MLA", settings.kernels.mla, mla.BUILT_IN)
 
 
+def require_engine(settings: Settings) -> None:
+    python = settings.engine.python
+    if Stage.ENGINE in settings.stages and python is not None and not shutil.which(python):
+        raise UsageError(f"{python} is not a program. Give --engine-python the path of your vLLM's Python.")
+
+
 def _require_a_way_to_serve(settings: Settings) -> None:
     endpoint, command = settings.serving.endpoint, settings.serving.command
     if endpoint is None and command is None:

@@ -1,7 +1,6 @@
 """One run: which stages it has, running one of them, and its report. The flows and the plain commands both use it."""
 
 import platform
-import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,10 +8,11 @@ from dataclasses import replace
 
 from layerproof import __version__
 from layerproof.core import progress, timing
-from layerproof.core.errors import LayerproofError, UsageError, is_for_the_caller, reason_for
+from layerproof.core.errors import LayerproofError, is_for_the_caller, reason_for
 from layerproof.core.findings import NotChecked
 from layerproof.core.identity import ModelIdentity
 from layerproof.core.stages import Stage, Work
+from layerproof.pipeline.preflight import require_engine
 from layerproof.pipeline.results import Results, conclude, skipped, unfinished
 from layerproof.pipeline.skipping import ask_if_it_streams, package_of, result_without_running, wanted_stages
 from layerproof.pipeline.warm_up import warm_up_gpu
@@ -38,9 +38,8 @@ class Run:
         require_writable(settings.out)
         self.settings, self.model = settings, model
         self.stages = [stage for stage in offered if stage in wanted_stages(settings)]
-        python = settings.engine.python
-        if Stage.ENGINE in self.stages and python is not None and not shutil.which(python):
-            raise UsageError(f"{python} is not a program. Give --engine-python the path of your vLLM's Python.")
+        if Stage.ENGINE in self.stages:
+            require_engine(settings)
         self._offered = offered
         self._started = timing.command_started.get() or time.monotonic()
         self._environment = _environment(settings.device if any(stage.uses_device for stage in self.stages) else None)
