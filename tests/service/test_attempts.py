@@ -1,6 +1,7 @@
 """When a checkpoint gets another run, from the watcher or from `trigger`, and when it does not."""
 
 import json
+import logging
 import shutil
 import sqlite3
 import threading
@@ -74,6 +75,16 @@ def test_trigger_leaves_in_out_only_the_report_of_the_run_that_it_gives(watching
     write_files(report, tmp_path / "out")
     assert command([*arguments, "--wait"]) == (0 if is_own else 1)
     assert (tmp_path / "out/report.json").exists() == is_own
+
+
+@pytest.mark.parametrize(("ending", "is_shown"), [("fail", True), ("pass", False)])
+def test_trigger_does_not_print_an_error_that_a_later_stage_overruled(watching, step, capsys, ending, is_shown):
+    [run] = watching.poll()
+    logged = {"name": "layerproof", "level": logging.ERROR, "message": "engine-refuses: It would not load."}
+    watching.client.create_logs([logged | {"flow_run_id": str(run.id), "timestamp": run.created.isoformat()}])
+    watching.end(run, ending)
+    command(["trigger", str(step), "--wait"])
+    assert ("error  engine-refuses" in capsys.readouterr().out) == is_shown
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def trigger(
     """Have a worker of the server at PREFECT_API_URL validate a checkpoint, unless one has already."""
     from layerproof.service.client import run_url
     from layerproof.service.launch import start_validation
-    from layerproof.service.verdicts import errors_of, exit_code, final_state
+    from layerproof.service.verdicts import errors_of, exit_code, final_state, stated_verdict
     from layerproof.service.watcher.snapshot import take_snapshot
     from layerproof.sources import locate
     from layerproof.stages.fetch import resolve
@@ -50,8 +50,9 @@ def trigger(
     if not wait and timeout is None:
         return 0
     state = final_state(run.id, timeout)
-    for error in errors_of(run.id):
-        print(f"error  {visible(error)}")
+    if stated_verdict(state) not in ("pass", "incomplete"):  # or else any error in its log was withdrawn later
+        for error in errors_of(run.id):
+            print(f"error  {visible(error)}")
     print(visible(state.message or f"It ended as {state.name}, with no verdict."))
     return exit_code(state)
 
