@@ -10,8 +10,8 @@ from layerproof.report.charts.svg import WIDTH, serialised
 from layerproof.report.details import LayerDrift
 from layerproof.report.document import Picture
 from layerproof.report.ranking import MAPPED_KINDS
-from layerproof.stages.structure.targets.fusion import FUSED_SCALE_MISMATCH
 from layerproof.report.sections.projections import heat_maps
+from layerproof.stages.structure.targets.fusion import FUSED_SCALE_MISMATCH
 from tests.support.reports import finding, report_of, row, stage
 
 EXPERT = "mlp.experts.up_proj"
