@@ -12,7 +12,7 @@ from layerproof.backends.linear import load_linear_kernel
 from layerproof.formats.nvfp4 import codec
 from layerproof.stages.kernels.measure import with_peak
 from layerproof.stages.linear import EXPERT
-from layerproof.stages.projections.measure.kernel import REFERENCE_ELEMENTS, ROWS, run_kernel
+from layerproof.stages.projections.measure.kernel_outputs import REFERENCE_ELEMENTS, ROWS, run_kernel
 
 CALLS = 10  # few enough that their launches all fit in the GPU's queue
 HEAD_START_CYCLES = 10**8

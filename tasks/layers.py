@@ -16,8 +16,8 @@ from layerproof.service.definitions import INCOMPLETE
 from layerproof.settings import Settings
 from layerproof.stages.projections import layers_at_once
 from layerproof.stages.projections.job import LayerJob
-from layerproof.stages.projections.layer import measure_or_explain
 from layerproof.stages.projections.measurements import LayerResult
+from layerproof.stages.projections.runner import measure_or_explain
 from layerproof.tasks.cluster import holding_device, ray_runner
 from layerproof.tasks.runner import DaemonTaskRunner
 from layerproof.tasks.submission import uncached_task, will_retry, with_retries

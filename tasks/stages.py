@@ -15,7 +15,7 @@ from layerproof.stages import fetch as fetch_stage
 from layerproof.stages import projections as projections_stage
 from layerproof.stages import shard as shard_stage
 from layerproof.stages.context import Context
-from layerproof.stages.projections.early import EarlyMeasurement
+from layerproof.stages.projections.during_sharding import EarlyMeasurement
 from layerproof.tasks.layers import measure_in_tasks
 from layerproof.tasks.submission import Branch, submit, will_retry
 

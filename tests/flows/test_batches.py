@@ -2,7 +2,7 @@
 
 import pytest
 
-from layerproof.stages.projections import layer
+from layerproof.stages.projections import runner
 from layerproof.store.shards import ShardStore
 from tests.support.checkpoints import CHECKPOINTS, copy_of
 from tests.support.flow_runs import plant_nan_scale
@@ -30,11 +30,11 @@ def test_a_run_that_streams_nothing_writes_no_copy(validate, home):
 def test_a_large_checkpoints_layers_are_each_measured_before_the_next_is_sharded(
     validate, small_page_cache, monkeypatch, tmp_path
 ):
-    folder, steps, put, measure = copy_of("llama-modelopt", tmp_path), [], ShardStore.put, layer.measure_layer
+    folder, steps, put, measure = copy_of("llama-modelopt", tmp_path), [], ShardStore.put, runner.measure_layer
     plant_nan_scale(folder, "model.layers.0.mlp.up_proj")
     monkeypatch.setattr(ShardStore, "put", lambda *given: steps.append(given[2].stem) or put(*given))
     monkeypatch.setattr(
-        layer, "measure_layer", lambda job, settings: steps.append(job.module) or measure(job, settings)
+        runner, "measure_layer", lambda job, settings: steps.append(job.module) or measure(job, settings)
     )
 
     run = validate(folder, source=SOURCE, stages=STAGES)

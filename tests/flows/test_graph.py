@@ -16,8 +16,8 @@ from layerproof.device.lease import lease
 from layerproof.pipeline.results import Results
 from layerproof.report.record import Outcome
 from layerproof.stages.kernels.case import KERNEL_MISMATCH
-from layerproof.stages.projections.layer import measure_layer
 from layerproof.stages.projections.measurements import LayerResult
+from layerproof.stages.projections.runner import measure_layer
 from layerproof.stages.structure import check_structure
 from tests.support.checkpoints import CHECKPOINTS, copy_of
 from tests.support.flow_runs import Run
@@ -89,7 +89,7 @@ def test_a_second_gpu_takes_the_kernel_stages(validate, two_gpus, monkeypatch):
         kernels_done.release()
         return Outcome(), context
 
-    monkeypatch.setattr("layerproof.stages.projections.layer.measure_layer", layer)
+    monkeypatch.setattr("layerproof.stages.projections.runner.measure_layer", layer)
     monkeypatch.setattr("layerproof.stages.projections.judge", lambda *_: Outcome())
     for stage in KERNELS:
         monkeypatch.setattr(f"layerproof.stages.{stage}.run", partial(kernel, stage))
@@ -210,7 +210,7 @@ def test_a_layer_whose_task_died_is_no_pass(validate, monkeypatch, error, tries)
             raise error
         return measure_layer(job, settings)
 
-    monkeypatch.setattr("layerproof.stages.projections.layer.measure_layer", dying)
+    monkeypatch.setattr("layerproof.stages.projections.runner.measure_layer", dying)
     run = validate(MODEL, source=SOURCE, stages="projections", flow=AT_ONCE)
 
     assert run.state.name == "Incomplete"
@@ -238,12 +238,12 @@ def test_a_crash_anywhere_else_is_no_pass_and_no_fault_of_the_checkpoint(validat
 
 @pytest.mark.parametrize("source", [None, SOURCE], ids=["alone", "with source"])
 def test_a_run_in_which_every_layer_breaks_is_incomplete(validate, monkeypatch, source):
-    monkeypatch.setattr("layerproof.stages.projections.layer.measure_layer", raising(SystemExit(0)))
+    monkeypatch.setattr("layerproof.stages.projections.runner.measure_layer", raising(SystemExit(0)))
 
     assert validate(MODEL, source=source, stages="projections").state.name == "Incomplete"
 
 
-@pytest.mark.parametrize("target", ["structure.run", "shard.run", "projections.layer.measure_layer", "mla.run"])
+@pytest.mark.parametrize("target", ["structure.run", "shard.run", "projections.runner.measure_layer", "mla.run"])
 def test_misuse_inside_a_task_ends_the_run_as_misuse(validate, stubbed_stages, monkeypatch, target):
     monkeypatch.setattr(f"layerproof.stages.{target}", raising(UsageError("planted")))
 
@@ -285,7 +285,7 @@ def test_layers_run_side_by_side_and_the_stage_takes_the_wall_time(validate, mon
         times.append(time.monotonic())
         return result
 
-    monkeypatch.setattr("layerproof.stages.projections.layer.measure_layer", meeting)
+    monkeypatch.setattr("layerproof.stages.projections.runner.measure_layer", meeting)
     run = validate(MODEL, source=SOURCE, stages="projections")
 
     assert run.state.is_completed()

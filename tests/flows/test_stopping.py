@@ -85,7 +85,7 @@ def test_a_run_stops_in_a_stalled_download(stop, fake_hub, monkeypatch, cause):
     [
         ("shard.run", "time.sleep(3600)", signal.SIGINT),  # as when another run holds the shards' lock
         ("shard.run", "raise TransientError", signal.SIGTERM),
-        ("projections.layer.measure_layer", "raise TransientError", signal.SIGINT),
+        ("projections.runner.measure_layer", "raise TransientError", signal.SIGINT),
     ],
     ids=["blocked", "stage's retry", "layer's retry"],
 )

@@ -8,7 +8,7 @@ from layerproof.cli.app import run
 from layerproof.device.lease import release_devices
 from layerproof.pipeline.commands import check
 from layerproof.settings import Settings
-from layerproof.stages.projections.layer import measure_layer
+from layerproof.stages.projections.runner import measure_layer
 from tests.support import flow_runs
 from tests.support.checkpoints import CHECKPOINTS, copy_of
 from tests.support.flow_runs import plant_nan_scale, report_in
@@ -32,7 +32,7 @@ def test_a_layer_that_raises_leaves_the_findings_of_the_others(tmp_path, monkeyp
             raise KeyError("planted")
         return measure_layer(job, settings)
 
-    monkeypatch.setattr("layerproof.stages.projections.layer.measure_layer", raising)
+    monkeypatch.setattr("layerproof.stages.projections.runner.measure_layer", raising)
     report = check(str(folder), Settings(device="cpu"))
 
     assert report.verdict == "fail"

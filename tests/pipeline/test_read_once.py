@@ -11,7 +11,7 @@ from layerproof.checkpoint.opening import open_folder
 from layerproof.device.worker import Worker
 from layerproof.pipeline.commands import check
 from layerproof.settings import Settings
-from layerproof.stages.projections import layer
+from layerproof.stages.projections import runner
 from layerproof.store import digests
 from tests.support.checkpoints import CHECKPOINTS, copy_of
 from tests.support.flow_runs import plant_nan_scale
@@ -48,7 +48,7 @@ def replace_keeping_times(file, content):
 def test_a_layer_and_its_source_are_read_once_and_once_on_a_rerun(monkeypatch):
     model, source = CHECKPOINTS / "qwen3-moe-modelopt", CHECKPOINTS / "qwen3-moe-bf16"
     size = sum(tensor.length for folder in (model, source) for tensor in open_folder(folder).tensors.values())
-    counts, preadv, measure_layer, by_layers = [], os.preadv, layer.measure_layer, []
+    counts, preadv, measure_layer, by_layers = [], os.preadv, runner.measure_layer, []
 
     def counted(job, settings):
         before = sum(counts)
@@ -57,7 +57,7 @@ def test_a_layer_and_its_source_are_read_once_and_once_on_a_rerun(monkeypatch):
         return result
 
     monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(count := preadv(*arguments)) or count)
-    monkeypatch.setattr(layer, "measure_layer", counted)
+    monkeypatch.setattr(runner, "measure_layer", counted)
     monkeypatch.setattr("layerproof.stages.projections.layers_at_once", lambda _: 1)
     for modules_reused in (0, 5):
         by_layers.clear()
@@ -82,7 +82,7 @@ def test_a_file_swapped_just_before_it_is_read_leaves_no_pass_for_the_bad_bytes(
     good, bad = twins
     if seen_before:  # so that the bad bytes are hashed first, to look for them in the cache
         check(str(good), CPU)
-    bad_bytes, measure = (bad / WEIGHTS).read_bytes(), layer._measure
+    bad_bytes, measure = (bad / WEIGHTS).read_bytes(), runner._measure
 
     def swap_then_measure(job, *others):
         if job.label == "layer 1":
@@ -90,7 +90,7 @@ def test_a_file_swapped_just_before_it_is_read_leaves_no_pass_for_the_bad_bytes(
         return measure(job, *others)
 
     with monkeypatch.context() as patched:
-        patched.setattr(layer, "_measure", swap_then_measure)
+        patched.setattr(runner, "_measure", swap_then_measure)
         patched.setattr("layerproof.stages.projections.layers_at_once", lambda _: 1)
         during = check(str(bad), CPU)
     replace_keeping_times(bad / WEIGHTS, bad_bytes)
@@ -103,14 +103,14 @@ def test_a_file_swapped_just_before_it_is_read_leaves_no_pass_for_the_bad_bytes(
 @pytest.mark.parametrize(("name", "verdict"), [("config.json", "incomplete"), ("check.log", "pass")])
 @pytest.mark.parametrize("whose", ["llama-ct", "llama-bf16"])
 def test_only_the_models_own_files_must_stay_as_they_are(tmp_path, monkeypatch, whose, name, verdict):
-    model, source, measure = copy_of("llama-ct", tmp_path), copy_of("llama-bf16", tmp_path), layer._measure
+    model, source, measure = copy_of("llama-ct", tmp_path), copy_of("llama-bf16", tmp_path), runner._measure
 
     def write_then_measure(*arguments):
         with (tmp_path / whose / name).open("a") as file:
             file.write("\n")
         return measure(*arguments)
 
-    monkeypatch.setattr(layer, "_measure", write_then_measure)
+    monkeypatch.setattr(runner, "_measure", write_then_measure)
 
     assert check(str(model), Settings(device="cpu", source=str(source))).verdict == verdict
 

@@ -12,7 +12,7 @@ from layerproof.settings import Settings
 
 # What these stages import in the device's worker.
 WORKER_MODULES = {
-    Stage.PROJECTIONS: "layerproof.stages.projections.layer",
+    Stage.PROJECTIONS: "layerproof.stages.projections.runner",
     Stage.GENERATION: "layerproof.stages.generation.check",
     Stage.QUALITY: "layerproof.stages.quality.check",
 }
@@ -32,7 +32,7 @@ def warm_up_gpu(settings: Settings) -> None:
     import torch
 
     from layerproof.device.lease import lease
-    from layerproof.stages.projections.layer import load_libraries
+    from layerproof.stages.projections.runner import load_libraries
 
     def warm_up() -> None:
         with suppress(Exception), lease(settings.device) as worker:  # the first layer will meet any fault again

@@ -12,7 +12,7 @@ from layerproof.formats.nvfp4 import codec
 from layerproof.formats.nvfp4.codec import Packed
 from layerproof.selftest.kernels.linear import NaiveLinear
 from layerproof.stages.linear import reference as linear_reference
-from layerproof.stages.projections.measure.kernel import error_metrics, run_kernel
+from layerproof.stages.projections.measure.kernel_outputs import error_metrics, run_kernel
 
 NAMES = ("error", "gain", "worst_row", "cosine", "mse", "amax", "used")
 

@@ -12,10 +12,9 @@ from layerproof.checkpoint.opening import open_folder
 from layerproof.io.reader import Reader
 from layerproof.settings import Settings
 from layerproof.settings.sections import ProjectionSettings
-from layerproof.stages.projections.layer import measure_layer
-from layerproof.stages.projections.measure import batching, measure_on_device
-from layerproof.stages.projections.measure import kernel as kernel_check
+from layerproof.stages.projections.measure import batching, kernel_outputs, measure_on_device
 from layerproof.stages.projections.plan import plan_layers
+from layerproof.stages.projections.runner import measure_layer
 from layerproof.stages.projections.verdict import judge
 from tests.support.checkpoints import CHECKPOINTS, copy_of
 from tests.support.kernels import write_file
@@ -195,7 +194,7 @@ def test_a_weight_that_the_kernel_refuses_is_not_checked_in_row_batches(tmp_path
 def test_the_worst_row_batch_speaks_for_a_weight_however_many_runs_are_pending(tmp_path, monkeypatch):
     source = KERNEL.format("(x.float() @ weight.T * (2 if weight.shape == (19, 256) else 1)).to(x.dtype)")
     monkeypatch.setattr(batching, "BATCH_ELEMENTS", 5000)
-    monkeypatch.setattr(kernel_check, "PENDING_ROWS", 50)
+    monkeypatch.setattr(kernel_outputs, "PENDING_ROWS", 50)
     job = job_for("llama-ct")
     measurements = measure_on_device(
         torch.device("cpu"), job, ProjectionSettings(), write_file(tmp_path, source, "uneven")
@@ -216,8 +215,8 @@ def test_among_weights_of_one_shape_a_wrong_one_and_a_declined_one_stay_apart(ed
 
     source = KERNEL.format("(x.float() @ weight.T * (2 if global_scale == 0.25 else takes(global_scale))).to(x.dtype)")
     source += "\ndef takes(scale):\n    if scale == 0.5:\n        raise NotImplementedError\n    return 1\n"
-    monkeypatch.setattr(kernel_check, "REFERENCE_ELEMENTS", group * 64 * 128)
-    monkeypatch.setattr(kernel_check, "run_kernel", spy := Mock(wraps=kernel_check.run_kernel))
+    monkeypatch.setattr(kernel_outputs, "REFERENCE_ELEMENTS", group * 64 * 128)
+    monkeypatch.setattr(kernel_outputs, "run_kernel", spy := Mock(wraps=kernel_outputs.run_kernel))
     job, everything = job_for(edited("qwen3-moe-modelopt", change)), ProjectionSettings(kernel_experts="all")
 
     measurements = measure_on_device(

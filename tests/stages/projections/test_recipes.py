@@ -10,7 +10,7 @@ from layerproof.checkpoint.opening import open_folder
 from layerproof.checkpoint.recipe import Recipe, declared_recipes
 from layerproof.formats.nvfp4 import codec
 from layerproof.selftest.export import write_nvfp4_copy
-from layerproof.stages.projections.measure.awq import _have_own_factors
+from layerproof.stages.projections.measure.channels import _have_own_factors
 from tests.support.checkpoints import CHECKPOINTS
 
 EXPORTS = CHECKPOINTS.parent / "exports"

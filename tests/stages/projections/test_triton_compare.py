@@ -17,7 +17,7 @@ from layerproof.io.reader import Reader
 from layerproof.settings import Settings
 from layerproof.stages.projections.measure import batching, tables
 from layerproof.stages.projections.measure.compare import SUMS
-from layerproof.stages.projections.measure.proof import KINDS
+from layerproof.stages.projections.measure.departures import KINDS
 from layerproof.stages.projections.plan import plan_layers
 
 pytest.importorskip("triton")

@@ -1,4 +1,8 @@
-"""The projections stage: plan the layers, measure each on a device, then judge all the measurements together."""
+"""The projections stage: plan the layers, measure each on a device, then judge all the measurements together.
+
+`plan` finds the recipe (`recipes/`) and makes a `job` of each layer. `runner` takes a job's `measurements` from the
+cache, or has a device's worker make them (`measure/`). `verdict` applies the `rules/` to them, on the host.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -15,9 +19,9 @@ from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
 from layerproof.stages.projections.job import LayerJob
-from layerproof.stages.projections.layer import measure_or_explain
 from layerproof.stages.projections.measurements import LayerResult
 from layerproof.stages.projections.plan import plan_layers
+from layerproof.stages.projections.runner import measure_or_explain
 from layerproof.stages.projections.verdict import judge
 from layerproof.store.digests import digest, tensors_of
 

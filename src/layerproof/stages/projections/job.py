@@ -1,7 +1,7 @@
 """What one layer's task has to measure, small enough to send to another machine."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -12,21 +12,6 @@ from layerproof.formats.weight import Format, Weight
 from layerproof.io.tensors import WIDE_FLOATS, StoredTensor
 from layerproof.models.names import Role
 from layerproof.stages.projections.limits import Limits, limits_for
-
-# AWQ folds a layer's input factors into the rows of the projection before it, which none of these ever is.
-ROWS_UNTOUCHED = frozenset({"q_proj", "k_proj", "o_proj", "gate_proj", "down_proj", "gate", "router"})
-# A projection whose column factors are folded into the rows of another, unless they are stored.
-FOLDED_INTO = {"o_proj": "v_proj", "down_proj": "up_proj"}
-FOLDED_FROM = {before: after for after, before in FOLDED_INTO.items()}
-# The norm that feeds a projection: the first of these that its layer has.
-ATTENTION_NORMS, MLP_NORMS = ("input_layernorm",), ("pre_feedforward_layernorm", "post_attention_layernorm")
-INPUT_NORMS = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "qkv_proj"), ATTENTION_NORMS),
-    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"), ATTENTION_NORMS),
-    **dict.fromkeys(("gate_proj", "up_proj", "gate_up_proj"), MLP_NORMS),
-    "q_b_proj": ("self_attn.q_a_layernorm",),
-    "kv_b_proj": ("self_attn.kv_a_layernorm",),
-}
 
 
 class Rescaling(Enum):
@@ -90,18 +75,3 @@ class LayerJob:
 
     def __repr__(self) -> str:
         return f"LayerJob({self.module!r})"
-
-
-def producer_of(matrix: Matrix, by_role: Mapping[Role, Matrix]) -> Matrix | None:
-    """The norm or the projection whose outputs are the matrix's inputs, one for one."""
-    role = matrix.role
-    before = role.sibling(FOLDED_INTO[role.leaf]) if role.leaf in FOLDED_INTO else norm_before(role, by_role)
-    producer = by_role.get(before) if before else None
-    return producer if producer and producer.weight.shape[producer.is_vector] == matrix.weight.shape[1] else None
-
-
-def norm_before(role: Role, present: Container[Role]) -> Role | None:
-    if role.part != f"self_attn.{role.leaf}" and not role.part.startswith("mlp."):  # such as cross-attention
-        return None
-    norms = (Role(role.stack, role.layer, None, part) for part in INPUT_NORMS.get(role.leaf, ()))
-    return next((norm for norm in norms if norm in present), None)

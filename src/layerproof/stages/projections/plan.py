@@ -12,11 +12,11 @@ from layerproof.checkpoint.recipe import Recipe
 from layerproof.formats.matrices import matrices
 from layerproof.formats.weight import Format, Weight
 from layerproof.io.reader import reader_for
-from layerproof.io.tensors import WIDE_FLOATS
 from layerproof.models.families import family_of
-from layerproof.models.names import Role, role_of
+from layerproof.models.names import role_of
 from layerproof.settings import Settings
-from layerproof.stages.projections.job import FOLDED_FROM, ROWS_UNTOUCHED, LayerJob, Matrix, Rescaling
+from layerproof.stages.projections.folding import rescaling_of
+from layerproof.stages.projections.job import LayerJob, Matrix
 from layerproof.stages.projections.recipes import Method, find_method
 from layerproof.stages.projections.recipes.pruning import kept_experts
 from layerproof.stages.structure.tensors.source_tensors import by_headers
@@ -76,7 +76,7 @@ def _job(plan: ProjectionsPlan, module: str, found: list[Matrix]) -> LayerJob:
     planned = [matrix._replace(source=()) if matrix.name in plan.method.rotated else matrix for matrix in found]
     if plan.recipe is Recipe.AWQ:
         layer = {matrix.role: matrix.weight for matrix in planned}
-        planned = [matrix._replace(rescaling=_rescaling(matrix, layer, plan)) for matrix in planned]
+        planned = [matrix._replace(rescaling=rescaling_of(matrix, layer, plan.checkpoint)) for matrix in planned]
     weights = plan.checkpoint.modules[module]
     for tensor in (t for weight in weights for t in (weight.pre_quant_scale, weight.lora_a, weight.lora_b) if t):
         extras = matrices(Weight(tensor.name, Format.PLAIN, data=tensor))  # scanned, though the source has none
@@ -96,35 +96,3 @@ def _job(plan: ProjectionsPlan, module: str, found: list[Matrix]) -> LayerJob:
         plain_norms=family_of(plan.checkpoint.text_config).plain_norms,
         offset_norms=plan.method.offset_norms,
     )
-
-
-def _rescaling(matrix: Matrix, layer: dict[Role, Weight], plan: ProjectionsPlan) -> Rescaling:
-    weight, role = matrix.weight, matrix.role
-    if matrix.is_plain:
-        assert weight.data is not None
-        outside_layers = role.layer is None and not (matrix.is_vector and _head_is_quantised(plan.checkpoint))
-        if outside_layers or weight.data.dtype not in WIDE_FLOATS:
-            return Rescaling.NONE
-        if matrix.is_vector:
-            return Rescaling.ELEMENTS if _may_take_factors(role, layer) else Rescaling.NONE
-    after = layer.get(role.sibling(FOLDED_FROM.get(role.leaf, "")))
-    rows_untouched = role.leaf in ROWS_UNTOUCHED or (after is not None and after.pre_quant_scale is not None)
-    if weight.pre_quant_scale is not None:  # the column factors are stored, so need no fitting
-        return Rescaling.NONE if rows_untouched else Rescaling.ROWS
-    return Rescaling.COLUMNS if rows_untouched else Rescaling.BOTH
-
-
-def _may_take_factors(vector: Role, layer: dict[Role, Weight]) -> bool:
-    """A norm that may feed a projection, or the bias of such a norm or of a projection whose rows are rescaled."""
-    if vector.leaf == "bias":
-        return vector.part.removesuffix(".bias").rpartition(".")[2] not in ROWS_UNTOUCHED
-    if vector.leaf in ("q_norm", "k_norm"):  # DeepSeek-V4's q_norm comes before q_b_proj; others' come after q_proj
-        return vector.sibling("q_proj") not in layer
-    if vector.part.startswith("post_") and vector.sibling("pre_feedforward_layernorm") in layer:
-        return False  # Gemma's come after their blocks
-    return any(word in vector.part for word in ("norm", "ln_", "bias"))
-
-
-def _head_is_quantised(checkpoint: Checkpoint) -> bool:
-    heads = (weights for module, weights in checkpoint.modules.items() if role_of(module).leaf == "lm_head")
-    return any(weight.format is not Format.PLAIN for weights in heads for weight in weights)

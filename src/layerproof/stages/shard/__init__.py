@@ -28,7 +28,7 @@ from layerproof.store.pruning import prune
 from layerproof.store.shards import ShardStore, StoredShard, drafting, publish
 
 if TYPE_CHECKING:  # sharding by itself needs no torch
-    from layerproof.stages.projections.early import EarlyMeasurement
+    from layerproof.stages.projections.during_sharding import EarlyMeasurement
 
 log = logging.getLogger(__name__)
 

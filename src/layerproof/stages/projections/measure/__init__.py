@@ -14,10 +14,10 @@ from layerproof.formats.weight import Format
 from layerproof.io.reader import Reader, reader_for
 from layerproof.settings.sections import ProjectionSettings
 from layerproof.stages.projections.job import LayerJob
-from layerproof.stages.projections.measure.awq import ChannelCheck, producers_first
 from layerproof.stages.projections.measure.batching import prefetch, read_groups, row_batches
+from layerproof.stages.projections.measure.channels import ChannelCheck, producers_first
 from layerproof.stages.projections.measure.diagnosis import Diagnoser
-from layerproof.stages.projections.measure.kernel import KernelCheck, Scales
+from layerproof.stages.projections.measure.kernel_outputs import KernelCheck, Scales
 from layerproof.stages.projections.measure.scan import merge, scan_group
 from layerproof.stages.projections.measure.summary import Summaries
 from layerproof.stages.projections.measure.tables import row_tables

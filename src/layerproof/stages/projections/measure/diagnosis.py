@@ -23,7 +23,8 @@ from layerproof.io.reader import Loaded, Reader
 from layerproof.stages.projections.job import LayerJob, Matrix
 from layerproof.stages.projections.limits import MANY_NEAR_CODES
 from layerproof.stages.projections.measure.compare import row_sums, source_values
-from layerproof.stages.projections.measure.rounding import moves_of, read_sample
+from layerproof.stages.projections.measure.moves import moves_of
+from layerproof.stages.projections.measure.sample import SAMPLE_ROWS, read_sample
 from layerproof.stages.projections.measure.summary import comparison
 from layerproof.stages.projections.measurements import Comparison, Diagnosis
 from layerproof.stages.structure.tensors.source_tensors import WEIGHT_TRANSPOSED
@@ -52,7 +53,6 @@ WEIGHTS_EXCHANGED = Rule(
 
 # A weight of a loosely bounded recipe is diagnosed under this, so that no known fault hides above its limit.
 DIAGNOSE_BELOW_DB = 14
-SAMPLE_ROWS = TILE_ROWS  # one row of swizzled tiles
 SIGNATURE_ROWS = 2  # enough to tell which of a layer's experts a matrix most resembles
 CLEAR_GAIN_DB = 1.0  # a right guess must beat the stored order by this much on the same rows
 TWICE_ROUNDED_DB = 15  # a converter that made the mistake may also have quantised again, which costs 3 dB
@@ -98,7 +98,7 @@ class Diagnoser:
             if found.proof and found.proof.near_codes >= MANY_NEAR_CODES * codes:
                 shares[index] = found.proof.inexact_codes / codes
         witnesses = (self._job.matrices[index] for index in heapq.nlargest(GPTQ_WITNESSES, shares, shares.__getitem__))
-        moves = (moves_of(read_sample(matrix, self._reader, 0, SAMPLE_ROWS)) for matrix in witnesses)
+        moves = (moves_of(read_sample(matrix, self._reader)) for matrix in witnesses)
         return any(each.are_gradual and each.spare_a_column for each in moves)
 
     def _diagnose(self, matrix: Matrix, found: Comparison) -> Diagnosis | None:

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import torch
 
-from layerproof.stages.projections.measure import proof
 from layerproof.stages.projections.measure.compare import SUMS, RowSums
+from layerproof.stages.projections.measure.departures import INEXACT_CODES, KINDS
 from layerproof.stages.projections.measurements import MAX_LOCATIONS, Blocks, Comparison, Departures, Locations, Proof
 
 # Values under this RMS do nothing to a model. Dead experts sit far below it.
@@ -73,10 +73,10 @@ def _figures(tables: torch.Tensor, columns: int) -> torch.Tensor:
     firsts = (so_far[:, None] <= torch.arange(MAX_LOCATIONS, device=tables.device)[:, None]).sum(2)
     figures = [totals[:, :4], middle.where(count > 0, 1), *(each[:, None] for each in worst), so_far[:, -1:], firsts]
     if tables.shape[2] > SUMS:
-        counts, places = tables[..., SUMS : SUMS + 2 * proof.KINDS].chunk(2, dim=-1)
+        counts, places = tables[..., SUMS : SUMS + 2 * KINDS].chunk(2, dim=-1)
         places = places + torch.arange(0, height * columns, columns, device=tables.device)[:, None]
         tallies = totals[:, SUMS:]
-        tallies[:, proof.KINDS : 2 * proof.KINDS] = places.where(counts > 0, math.inf).amin(1)
+        tallies[:, KINDS : 2 * KINDS] = places.where(counts > 0, math.inf).amin(1)
         figures += [(counts[..., :1] > 0).sum(1), tallies]
     return torch.cat(figures, dim=1)
 
@@ -97,9 +97,9 @@ def _comparison(figures: list[float], rows: int, columns: int) -> Comparison:
 
 
 def _proof(inexact_rows: int, tallies: list[float], columns: int) -> Proof:
-    kinds = zip(tallies[: proof.KINDS], tallies[proof.KINDS :], strict=False)
+    kinds = zip(tallies[:KINDS], tallies[KINDS:], strict=False)
     departures = [Blocks(int(count), *divmod(int(place), columns)) if count else NO_BLOCKS for count, place in kinds]
-    inexact, near, lost = map(int, tallies[proof.INEXACT_CODES :])
+    inexact, near, lost = map(int, tallies[INEXACT_CODES:])
     return Proof(Departures(*departures), inexact, near, inexact_rows, lost)
 
 

@@ -13,7 +13,7 @@ from layerproof.io.ring import can_use_triton
 from layerproof.stages.projections.job import LayerJob, Matrix, Rescaling
 from layerproof.stages.projections.measure.batching import RowBatch
 from layerproof.stages.projections.measure.compare import SUMS, as_applied, row_sums, source_values, sums_and_strays
-from layerproof.stages.projections.measure.proof import row_tallies
+from layerproof.stages.projections.measure.departures import row_tallies
 
 DIRECT_TYPES = ("BF16", "F16", "F32")  # of a source that the kernel reads where it lies
 

@@ -1,6 +1,6 @@
 """Compares NVFP4 matrices of one shape with their sources, and tallies their codes and scales, in one launch.
 
-A program takes a row, and writes what `compare.row_sums` and `proof.row_tallies` give for it.
+A program takes a row, and writes what `compare.row_sums` and `departures.row_tallies` give for it.
 """
 
 from collections.abc import Sequence
@@ -12,15 +12,19 @@ import triton.language as tl
 
 from layerproof.formats.nvfp4 import format as nvfp4
 from layerproof.formats.nvfp4.triton_kernels import e2m1_to_fp32, e4m3_to_fp32
-from layerproof.stages.projections.measure import compare, proof
+from layerproof.stages.projections.measure import compare, departures
 
 SOURCE_TYPES = {"BF16": tl.bfloat16, "F16": tl.float16, "F32": tl.float32}
 TILE_BLOCKS, WARPS = 16, 1  # with one warp, no sum over a row goes through shared memory
 
 # A kernel may read only those globals that are constexpr.
-SUMS, KINDS, WIDTH = map(tl.constexpr, (compare.SUMS, proof.KINDS, compare.SUMS + proof.TALLIES))
-EXACT, CAST, WIDE, EVEN_BELOW = map(tl.constexpr, (proof.EXACT, proof.CAST, proof.WIDE, proof.EVEN_BELOW))
-FP16_ABSOLUTE, FOUR, OUT_OF_RANGE = map(tl.constexpr, (proof.FP16_ABSOLUTE, proof.FOUR, proof.OUT_OF_RANGE))
+SUMS, KINDS, WIDTH = map(tl.constexpr, (compare.SUMS, departures.KINDS, compare.SUMS + departures.TALLIES))
+EXACT, CAST, WIDE, EVEN_BELOW = map(
+    tl.constexpr, (departures.EXACT, departures.CAST, departures.WIDE, departures.EVEN_BELOW)
+)
+FP16_ABSOLUTE, FOUR, OUT_OF_RANGE = map(
+    tl.constexpr, (departures.FP16_ABSOLUTE, departures.FOUR, departures.OUT_OF_RANGE)
+)
 SIX, FULL_RANGE, MIN_NORMAL_SCALE = map(tl.constexpr, (nvfp4.MAX_CODE, nvfp4.FULL_RANGE, nvfp4.MIN_NORMAL_SCALE))
 UNDERFLOW, STRAY_SHARE = map(tl.constexpr, (compare.UNDERFLOW, compare.STRAY_SHARE))
 
@@ -137,7 +141,7 @@ def row_tables(pairs: Sequence[Pair], shape: tuple[int, ...], dtype: str, device
     rows, columns = shape
     addresses = torch.tensor([pair[:3] for pair in pairs], dtype=torch.int64, device="cpu")
     scales = torch.tensor([pair.global_scale for pair in pairs], dtype=torch.float32, device="cpu")
-    out = torch.empty(len(pairs), rows, compare.SUMS + proof.TALLIES, dtype=torch.float32, device=device)
+    out = torch.empty(len(pairs), rows, compare.SUMS + departures.TALLIES, dtype=torch.float32, device=device)
     tables = addresses.to(device, non_blocking=True), scales.to(device, non_blocking=True), out
     sizes = rows, columns // nvfp4.BLOCK, SOURCE_TYPES[dtype], TILE_BLOCKS
     # Unfused, a weight that decodes to its source exactly has an error of exactly zero, as in the reference.

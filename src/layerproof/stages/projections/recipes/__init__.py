@@ -17,8 +17,7 @@ from layerproof.checkpoint.recipe import Recipe, declared_recipes
 from layerproof.io.reader import Reader
 from layerproof.models.families import family_of
 from layerproof.stages.projections.job import Matrix
-from layerproof.stages.projections.measure.diagnosis import SAMPLE_ROWS
-from layerproof.stages.projections.measure.rounding import Sample, read_sample
+from layerproof.stages.projections.measure.sample import SAMPLE_ROWS, Sample, read_sample
 from layerproof.stages.projections.recipes.rotation import rotated_matrices
 from layerproof.stages.projections.recipes.rounding import rounding_of
 from layerproof.stages.projections.recipes.smoothing import has_offset_norms, is_smoothed, links_of
@@ -91,7 +90,7 @@ def _samples(matrices: Sequence[Matrix], reader: Reader) -> Iterator[Sample]:
         if is_whole and elements > MAX_ELEMENTS:
             continue
         elements += columns * (rows if is_whole else SAMPLE_ROWS)
-        sample = read_sample(matrix, reader, 0, SAMPLE_ROWS)
+        sample = read_sample(matrix, reader)
         if all(0 < torch.linalg.vector_norm(values) < torch.inf for values in (sample.ours, sample.theirs)):
             yield sample
 

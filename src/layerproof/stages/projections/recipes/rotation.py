@@ -15,8 +15,7 @@ from layerproof.checkpoint.recipe import declared_transforms
 from layerproof.io.reader import Reader
 from layerproof.models.names import Role
 from layerproof.stages.projections.job import Matrix
-from layerproof.stages.projections.measure.diagnosis import SAMPLE_ROWS
-from layerproof.stages.projections.measure.rounding import Sample, read_sample
+from layerproof.stages.projections.measure.sample import SAMPLE_ROWS, Sample, read_sample
 from layerproof.stages.projections.recipes.smoothing import ChannelLink
 
 # Cosines. Rounding leaves 0.99 of a matrix and of its rows' inner products, and GPTQ 0.95. Another model has 0.

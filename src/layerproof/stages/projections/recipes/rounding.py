@@ -3,7 +3,8 @@
 from collections.abc import Sequence, Set
 
 from layerproof.checkpoint.recipe import Recipe
-from layerproof.stages.projections.measure.rounding import Moves, Sample, moves_of
+from layerproof.stages.projections.measure.moves import Moves, moves_of
+from layerproof.stages.projections.measure.sample import Sample
 
 FEW_MOVED = 0.2  # AutoRound moves 4% to 11%. Above this, a column that GPTQ has spared always stands out.
 

@@ -8,10 +8,10 @@ import torch
 from layerproof.io.reader import Reader
 from layerproof.models.families import Family
 from layerproof.models.names import Role
-from layerproof.stages.projections.job import ROWS_UNTOUCHED, Matrix, Rescaling, producer_of
+from layerproof.stages.projections.folding import ROWS_UNTOUCHED, producer_of
+from layerproof.stages.projections.job import Matrix, Rescaling
 from layerproof.stages.projections.measure.compare import fitted
-from layerproof.stages.projections.measure.diagnosis import SAMPLE_ROWS
-from layerproof.stages.projections.measure.rounding import Sample, read_sample
+from layerproof.stages.projections.measure.sample import Sample, read_sample
 
 # Of the factors' logarithms. Rounding alone spreads those fitted to 128 rows by 0.01, and a cast moves one by 0.004.
 RESCALED_SPREAD, CHANGED = 0.04, 0.02
@@ -40,7 +40,7 @@ class ChannelLink(NamedTuple):
 
 def links_of(samples: Sequence[Sample], compared: Mapping[Role, Matrix], reader: Reader) -> list[ChannelLink]:
     return [
-        ChannelLink(sample, read_sample(producer, reader, 0, SAMPLE_ROWS), _log_factors(sample).nanmedian(0).values)
+        ChannelLink(sample, read_sample(producer, reader), _log_factors(sample).nanmedian(0).values)
         for sample in samples
         if (producer := producer_of(sample.matrix, compared))
         if producer.is_vector or not any(part.weight.transposed for part in producer.source)

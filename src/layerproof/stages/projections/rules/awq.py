@@ -12,7 +12,8 @@ from typing import NamedTuple
 from layerproof.checkpoint.matching import CONCATENATED
 from layerproof.core.findings import Rule
 from layerproof.models.names import Role
-from layerproof.stages.projections.job import FOLDED_FROM, FOLDED_INTO, Matrix, Rescaling, norm_before, producer_of
+from layerproof.stages.projections.folding import FOLDED_FROM, FOLDED_INTO, norm_before, producer_of
+from layerproof.stages.projections.job import Matrix, Rescaling
 from layerproof.stages.projections.measurements import Comparison, Locations
 from layerproof.stages.projections.rules import TensorFault
 

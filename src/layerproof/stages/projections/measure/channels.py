@@ -11,10 +11,11 @@ import torch
 from layerproof.formats.decoding import dense
 from layerproof.formats.nvfp4.format import BLOCK, MAX_CODE
 from layerproof.io.reader import Loaded
-from layerproof.stages.projections.job import FOLDED_FROM, FOLDED_INTO, LayerJob, Matrix, Rescaling, producer_of
+from layerproof.stages.projections.folding import FOLDED_FROM, FOLDED_INTO, producer_of
+from layerproof.stages.projections.job import LayerJob, Matrix, Rescaling
 from layerproof.stages.projections.measure.batching import RowBatch
 from layerproof.stages.projections.measure.compare import SUMS, RowSums, fitted, source_values
-from layerproof.stages.projections.measure.diagnosis import SAMPLE_ROWS
+from layerproof.stages.projections.measure.sample import SAMPLE_ROWS
 from layerproof.stages.projections.measurements import MAX_LOCATIONS, Comparison, Locations
 
 # AWQ's clipping may halve a channel, which leaves it at 6 dB. A doubled or a zeroed one is at 0 dB.
