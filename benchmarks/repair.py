@@ -22,11 +22,11 @@ from synthetic import Shapes, write_moe
 from layerproof.checkpoint.opening import open_folder
 from layerproof.pipeline.run import run_scope
 from layerproof.repair import RepairRun
-from layerproof.repair.draft import Draft
-from layerproof.repair.edits import Edits, edited
+from layerproof.repair.copy.draft import Draft
+from layerproof.repair.copy.edits import Edits, edited
+from layerproof.repair.copy.originals import original_files
+from layerproof.repair.copy.writer import Staging
 from layerproof.repair.kinds.layouts import mapped, swapped
-from layerproof.repair.originals import original_files
-from layerproof.repair.writer import Staging
 from layerproof.settings import Settings
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from layerproof.repair import content
-from layerproof.repair.content import Content, Segment
+from layerproof.repair.copy import content
+from layerproof.repair.copy.content import Content, Segment
 
 ROWS = torch.arange(300 * 4, dtype=torch.int16).view(300, 4)
 BYTES = ROWS.numpy().tobytes()

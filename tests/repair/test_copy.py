@@ -14,10 +14,11 @@ import pytest
 from layerproof import api
 from layerproof.core.errors import CannotRunError, UsageError
 from layerproof.pipeline.commands import check
-from layerproof.repair import RECORD, RepairRun, writer
-from layerproof.repair.content import Content, Segment
-from layerproof.repair.draft import Draft
-from layerproof.repair.writer import Staging
+from layerproof.repair import RECORD, RepairRun
+from layerproof.repair.copy import writer
+from layerproof.repair.copy.content import Content, Segment
+from layerproof.repair.copy.draft import Draft
+from layerproof.repair.copy.writer import Staging
 from layerproof.selftest.faults import config
 from tests.support.checkpoints import CHECKPOINTS, QUANTISED, copy_of, source_of
 from tests.support.repairs import files_in, planted, records_in, repaired, settings_for
@@ -188,7 +189,7 @@ def test_the_copy_is_the_same_where_the_kernel_cannot_copy(tmp_path, monkeypatch
 KILLED_AS_IT_ENDS = """
 import os, signal, sys
 from layerproof.cli.app import run
-from layerproof.repair.writer import Staging
+from layerproof.repair.copy.writer import Staging
 
 Staging.publish = lambda self: os.kill(os.getpid(), signal.SIGKILL)
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import uint8
 
 from layerproof.formats.nvfp4.swizzle import swizzle
-from layerproof.repair import content
+from layerproof.repair.copy import content
 from tests.support.checkpoints import CHECKPOINTS, source_of
 from tests.support.repairs import differing, fixture_of, repaired
 

@@ -13,7 +13,7 @@ from layerproof.formats.nvfp4.codec import global_scale_for
 from layerproof.formats.nvfp4.swizzle import swizzle
 from layerproof.formats.weight import Format
 from layerproof.pipeline.commands import check
-from layerproof.repair import content, writer
+from layerproof.repair.copy import content, writer
 from layerproof.selftest.faults import completeness, config, scales, source, values
 from layerproof.selftest.fixture import SHARDS, End, Fixture
 from tests.support.checkpoints import CHECKPOINTS, copy_of, source_of

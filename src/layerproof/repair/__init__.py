@@ -24,14 +24,14 @@ from layerproof.pipeline.commands import CHECK_STAGES, LEFT_TO_VALIDATE
 from layerproof.pipeline.preflight import require_kernels
 from layerproof.pipeline.results import Results
 from layerproof.pipeline.run import Run
-from layerproof.repair.content import Content
 from layerproof.repair.context import RepairContext
-from layerproof.repair.draft import Draft
+from layerproof.repair.copy.content import Content
+from layerproof.repair.copy.draft import Draft
+from layerproof.repair.copy.originals import original_files
+from layerproof.repair.copy.writer import Staging, require_destination
 from layerproof.repair.kinds.bf16 import require_modules
-from layerproof.repair.originals import original_files
 from layerproof.repair.planning import RepairPlan
-from layerproof.repair.trust import SourceTrust
-from layerproof.repair.writer import Staging, require_destination
+from layerproof.repair.source_trust import SourceTrust
 from layerproof.report.record import Outcome, Report
 from layerproof.report.repairs import RepairRecord
 from layerproof.settings import Settings

@@ -12,9 +12,9 @@ from layerproof.formats.matrices import Rows
 from layerproof.formats.weight import Format, Weight
 from layerproof.models.architecture import Architecture
 from layerproof.models.names import Role, role_of
-from layerproof.repair.draft import Draft
-from layerproof.repair.edits import CannotMendError, new_tensor
-from layerproof.repair.trust import SourceTrust, names_in
+from layerproof.repair.copy.draft import Draft
+from layerproof.repair.copy.edits import CannotMendError, new_tensor
+from layerproof.repair.source_trust import SourceTrust, names_in
 from layerproof.settings import Settings
 from layerproof.stages.structure import check_structure
 from layerproof.stages.structure.context import StructureContext

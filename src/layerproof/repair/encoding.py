@@ -1,56 +1,25 @@
 """Edits that store a source's rows as a weight: plain, in NVFP4 or in FP8. Large tensors are made lazily."""
 
-import math
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
 from layerproof.formats.fp8 import tile_of
-from layerproof.formats.matrices import Rows, cut
+from layerproof.formats.matrices import Rows
 from layerproof.formats.nvfp4.codec import encode
 from layerproof.formats.nvfp4.format import TILE_ROWS
 from layerproof.formats.nvfp4.swizzle import swizzle
 from layerproof.formats.weight import Format, Weight
 from layerproof.io.tensors import DTYPES, WIDE_FLOATS, StoredTensor
-from layerproof.repair.content import Content, batch_rows
-from layerproof.repair.draft import Draft
-from layerproof.repair.edits import CannotMendError, Edits
-from layerproof.stages.projections.measure.compare import source_values
-
-SAMPLE_ELEMENTS = 2**17  # these give a matrix's gain to a thousandth, and its SQNR to 0.05 dB
+from layerproof.repair.copy.content import Content
+from layerproof.repair.copy.draft import Draft
+from layerproof.repair.copy.edits import CannotMendError, Edits
+from layerproof.repair.values import amax_of, reduced, values_of
 
 
 def torch_dtype(tensor: StoredTensor) -> torch.dtype:
     return getattr(torch, DTYPES[tensor.dtype].torch_name)
-
-
-def values_of(draft: Draft, rows: tuple[Rows, ...], start: int, stop: int) -> torch.Tensor:
-    """Some rows in fp32, of the draft or of the source."""
-    parts = cut(rows, start, stop)
-    return source_values(parts, draft.load(tensor for part in parts for tensor in part.weight.tensors))
-
-
-def sample_of(draft: Draft, rows: tuple[Rows, ...]) -> torch.Tensor:
-    return values_of(draft, rows, 0, sample_rows(rows[0].weight))
-
-
-def sample_rows(matrix: Weight) -> int:
-    return max(1, SAMPLE_ELEMENTS // matrix.shape[1])
-
-
-def sqnr_db(ours: torch.Tensor, theirs: torch.Tensor) -> float:
-    """Infinite if they are equal, and minus that if either is not finite."""
-    noise = (ours - theirs).double().square().sum()
-    decibels = float(10 * (theirs.double().square().sum() / noise).log10()) if noise else math.inf
-    return -math.inf if math.isnan(decibels) else decibels
-
-
-def amax_of(draft: Draft, rows: tuple[Rows, ...]) -> float:
-    amax = float(_reduced(draft, rows, lambda values: values.abs().amax()[None]).amax())
-    if not math.isfinite(amax):
-        raise CannotMendError("The source's tensor is not finite either.")
-    return amax
 
 
 def as_plain(draft: Draft, matrix: Weight, rows: tuple[Rows, ...]) -> Edits:
@@ -95,7 +64,7 @@ def as_fp8(draft: Draft, matrix: Weight, rows: tuple[Rows, ...]) -> Edits:
         raise CannotMendError("layerproof does not quantise to MXFP8.")
     amax_of(draft, rows)
     (height, width), largest = tile, torch.finfo(torch_dtype(data)).max
-    amax = _tile_maxima(_reduced(draft, rows, lambda values: _tile_maxima(values.abs(), width)).T, height).T
+    amax = _tile_maxima(reduced(draft, rows, lambda values: _tile_maxima(values.abs(), width)).T, height).T
     scales = (amax / largest).to(torch_dtype(stored))
     scales = scales.masked_fill(scales == 0, 1)
 
@@ -125,11 +94,6 @@ def _lazy(
     is_padded = matrix.swizzled and tensor == matrix.scales  # to whole tiles, each of which is one of its rows
     shape = (tensor.shape[0] * TILE_ROWS, matrix.shape[1]) if is_padded else matrix.shape
     return Content.lazy(tensor.length, shape, lambda start, stop: make(values_of(draft, rows, start, stop), start))
-
-
-def _reduced(draft: Draft, rows: tuple[Rows, ...], reduce: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    total, step = sum(len(part.keep) for part in rows), batch_rows(rows[0].weight.shape[1])
-    return torch.cat([reduce(values_of(draft, rows, start, start + step)) for start in range(0, total, step)])
 
 
 def _tile_maxima(magnitudes: torch.Tensor, width: int) -> torch.Tensor:

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from layerproof.core.findings import NAMED_TENSORS, Finding
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError, Edits, edited
-from layerproof.repair.kind import Left, Mend, Repair
+from layerproof.repair.copy.edits import CannotMendError, Edits, edited
 from layerproof.repair.kinds import NEVER_MENDED, REPAIRS
-from layerproof.repair.trust import names_in
+from layerproof.repair.protocol import Left, Mend, Repair
+from layerproof.repair.source_trust import names_in
 from layerproof.report.repairs import LeftFault, RepairChange
 
 MAX_ROUNDS = 40  # each applies one kind of repair; a checkpoint that needs every kind takes about 20

@@ -7,8 +7,8 @@ from layerproof.formats.patterns import BadPatternError, NameList
 from layerproof.formats.weight import Format
 from layerproof.models.names import role_of
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError
-from layerproof.repair.kind import Left, Mend, Steps, mends
+from layerproof.repair.copy.edits import CannotMendError
+from layerproof.repair.protocol import Left, Mend, Steps, mends
 from layerproof.repair.restoring import unquantised
 
 

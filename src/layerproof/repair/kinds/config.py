@@ -9,8 +9,8 @@ from layerproof.checkpoint.description import CONFIG
 from layerproof.formats.dialects import nested_text_config
 from layerproof.models import rope
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError, Edits, edited
-from layerproof.repair.kind import Left, Mend, Steps, mends
+from layerproof.repair.copy.edits import CannotMendError, Edits, edited
+from layerproof.repair.protocol import Left, Mend, Steps, mends
 
 Key = tuple[str, ...]  # the way to it through nested tables
 

@@ -5,8 +5,8 @@ from layerproof.formats.matrices import matrices
 from layerproof.formats.weight import Format, Weight
 from layerproof.models.names import role_of
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError, Edits, new_tensor
-from layerproof.repair.kind import Mend, Steps, mends, one_by_one
+from layerproof.repair.copy.edits import CannotMendError, Edits, new_tensor
+from layerproof.repair.protocol import Mend, Steps, mends, one_by_one
 from layerproof.repair.restoring import from_the_source
 
 DAMAGE = (

@@ -10,11 +10,11 @@ from layerproof.formats.dialects.modelopt import algorithm_format
 from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.formats.weight import Dialect, Format
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError, Edits
-from layerproof.repair.kind import Left, Mend, Steps, mends
+from layerproof.repair.copy.edits import CannotMendError, Edits
 from layerproof.repair.kinds.config import QUANTISATION
 from layerproof.repair.kinds.strays import holds_codes
-from layerproof.repair.tables import QuantisationTables, groups_in
+from layerproof.repair.protocol import Left, Mend, Steps, mends
+from layerproof.repair.quantisation_tables import QuantisationTables, groups_in
 from layerproof.stages.structure.context.scale_values import KV_ENDINGS
 from layerproof.stages.structure.quantisation.declarations import linear_layers
 

@@ -16,10 +16,10 @@ from layerproof.formats.patterns import BadPatternError, NameList
 from layerproof.formats.weight import Dialect, Format, Weight
 from layerproof.models.names import role_of
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError
-from layerproof.repair.kind import Left, Steps, mends
+from layerproof.repair.copy.edits import CannotMendError
 from layerproof.repair.kinds.strays import holds_codes
-from layerproof.repair.tables import QuantisationTables
+from layerproof.repair.protocol import Left, Steps, mends
+from layerproof.repair.quantisation_tables import QuantisationTables
 from layerproof.stages.structure.quantisation.declarations import linear_layers
 
 LIST_KEYS = (*EXCLUSION_KEYS, "exclude")

@@ -9,11 +9,11 @@ from layerproof.checkpoint.opening import open_checkpoint
 from layerproof.checkpoint.selection import WEIGHTS, weight_files
 from layerproof.formats.grouping import owner_of
 from layerproof.io.tensors import StoredTensor
-from layerproof.repair.content import Content
 from layerproof.repair.context import RepairContext
-from layerproof.repair.draft import Draft
-from layerproof.repair.edits import CannotMendError, Edits, index_file, index_name, overlap
-from layerproof.repair.kind import Left, Mend, Steps, mends, one_by_one
+from layerproof.repair.copy.content import Content
+from layerproof.repair.copy.draft import Draft
+from layerproof.repair.copy.edits import CannotMendError, Edits, index_file, index_name, overlap
+from layerproof.repair.protocol import Left, Mend, Steps, mends, one_by_one
 
 MAX_TEXT_BYTES = 2**28
 ABSENCES = ("missing-weight", "missing-layer", "missing-expert", "missing-scale", "missing-mtp", "missing-input-scale")

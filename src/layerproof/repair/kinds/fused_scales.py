@@ -21,12 +21,13 @@ from layerproof.formats.nvfp4.codec import Packed, decode, encode, unpack
 from layerproof.formats.nvfp4.format import BLOCK, CODE_MAGNITUDES, MAX_SCALE, NAN_BYTE
 from layerproof.formats.weight import Format, Weight
 from layerproof.models.names import role_of
-from layerproof.repair.content import Content
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError, Edits
-from layerproof.repair.encoding import as_nvfp4, sample_of, sample_rows, sqnr_db, torch_dtype
-from layerproof.repair.kind import Left, Mend, Steps, mends
-from layerproof.repair.restoring import stored_scale
+from layerproof.repair.copy.content import Content
+from layerproof.repair.copy.edits import CannotMendError, Edits
+from layerproof.repair.encoding import as_nvfp4, torch_dtype
+from layerproof.repair.protocol import Left, Mend, Steps, mends
+from layerproof.repair.quantiser_scales import stored_scale
+from layerproof.repair.values import sample_of, sample_rows, sqnr_db
 from layerproof.stages.structure.targets.fusion import SAME_WITHIN
 
 USUAL_DB = 20.4  # of NVFP4 against its source

@@ -6,12 +6,13 @@ from itertools import chain
 from layerproof.checkpoint.recipe import Recipe
 from layerproof.formats.matrices import whole
 from layerproof.formats.weight import Format, Weight
-from layerproof.repair.content import Content
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import Edits, new_tensor
-from layerproof.repair.encoding import require_ordinary, sample_of, sqnr_db
-from layerproof.repair.kind import Mend, Steps, mends, one_by_one
-from layerproof.repair.restoring import made_scales, partners_scales
+from layerproof.repair.copy.content import Content
+from layerproof.repair.copy.edits import Edits, new_tensor
+from layerproof.repair.encoding import require_ordinary
+from layerproof.repair.protocol import Mend, Steps, mends, one_by_one
+from layerproof.repair.quantiser_scales import made_scales, partners_scales
+from layerproof.repair.values import sample_of, sqnr_db
 from layerproof.stages.projections.limits import BY_RECIPE
 
 GAIN_WITHIN = 0.015  # of rounding to nearest, whose own gain is 0.99 to 1.00

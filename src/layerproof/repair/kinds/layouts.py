@@ -16,12 +16,12 @@ from layerproof.formats.nvfp4.format import BLOCK, TILE_COLUMNS, TILE_ROWS
 from layerproof.formats.nvfp4.swizzle import unswizzle
 from layerproof.formats.weight import Format, Weight
 from layerproof.io.tensors import StoredTensor
-from layerproof.repair.content import Content
 from layerproof.repair.context import RepairContext
-from layerproof.repair.draft import Draft
-from layerproof.repair.edits import Edits, new_tensor
-from layerproof.repair.encoding import values_of
-from layerproof.repair.kind import Mend, Steps, mends, one_by_one
+from layerproof.repair.copy.content import Content
+from layerproof.repair.copy.draft import Draft
+from layerproof.repair.copy.edits import Edits, new_tensor
+from layerproof.repair.protocol import Mend, Steps, mends, one_by_one
+from layerproof.repair.values import values_of
 
 SIGNATURE_ROWS, SIGNATURE_COLUMNS = 8, 128  # enough to tell a model's experts apart, in 2 kB for each
 COMPARED_AT_ONCE = 256  # signatures, each with all the others

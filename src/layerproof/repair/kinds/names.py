@@ -8,8 +8,8 @@ from layerproof.formats.dialects import nested_text_config
 from layerproof.formats.weight import Format
 from layerproof.models.names import PEFT_LAYER, TRAINING_WRAPPERS, WRAPPERS, module_of, role_of
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError, Edits
-from layerproof.repair.kind import Mend, Steps, mends
+from layerproof.repair.copy.edits import CannotMendError, Edits
+from layerproof.repair.protocol import Mend, Steps, mends
 from layerproof.stages.structure.tensors.wrappers import LANGUAGE_MODELS, TOWERS
 
 PEFT_PREFIX = "base_model.model."

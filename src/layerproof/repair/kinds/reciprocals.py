@@ -11,13 +11,12 @@ from statistics import median
 import torch
 
 from layerproof.io.tensors import StoredTensor
-from layerproof.repair.content import Content
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import Edits
+from layerproof.repair.copy.content import Content
+from layerproof.repair.copy.edits import Edits
 from layerproof.repair.encoding import torch_dtype
-from layerproof.repair.kind import Left, Mend, Steps, mends
-from layerproof.repair.restoring import partners_scales
-from layerproof.repair.scale_forms import is_formed, reciprocals
+from layerproof.repair.protocol import Left, Mend, Steps, mends
+from layerproof.repair.quantiser_scales import is_formed, partners_scales, reciprocals
 from layerproof.stages.structure.context.scale_values import GLOBAL, INPUT, ScalarScale
 from layerproof.stages.structure.quantisation.scales import RECIPROCAL_WITHIN
 

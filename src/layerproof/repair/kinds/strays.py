@@ -11,9 +11,9 @@ from layerproof.formats.weight import Format, Weight
 from layerproof.io.tensors import StoredTensor
 from layerproof.models.names import role_of
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError, Edits
-from layerproof.repair.encoding import sample_of
-from layerproof.repair.kind import Mend, Steps, mends, one_by_one
+from layerproof.repair.copy.edits import CannotMendError, Edits
+from layerproof.repair.protocol import Mend, Steps, mends, one_by_one
+from layerproof.repair.values import sample_of
 
 # What calibration saw, and the shape before packing. No loader computes with these.
 RECORDS = re.compile(r"[._](amax|min_vals?|max_vals?|weight_shape)$")

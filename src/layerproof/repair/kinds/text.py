@@ -7,11 +7,11 @@ from layerproof.checkpoint.description import CONFIG
 from layerproof.checkpoint.selection import template_files, tokenizer_files
 from layerproof.checkpoint.tokenizer import TOKENIZER, TOKENIZER_CONFIG
 from layerproof.io.files import read_json
-from layerproof.repair.content import Content
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError, Edits
-from layerproof.repair.kind import Mend, Steps, mends
-from layerproof.repair.originals import content_of_file
+from layerproof.repair.copy.content import Content
+from layerproof.repair.copy.edits import CannotMendError, Edits
+from layerproof.repair.copy.originals import content_of_file
+from layerproof.repair.protocol import Mend, Steps, mends
 from layerproof.stages.structure.configs.processor import PREPROCESSOR, PROCESSOR, VIDEO_PREPROCESSOR
 from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 
@@ -69,7 +69,7 @@ def chat_template(context: RepairContext, names: list[str]) -> Steps:
     table, theirs = _table(context, TOKENIZER_CONFIG), text.tokenizer_config.get("chat_template")
     if table.get("chat_template") != theirs:
         edits.files[TOKENIZER_CONFIG] = context.draft.as_json(
-            TOKENIZER_CONFIG, with_key(table, "chat_template", theirs)
+            TOKENIZER_CONFIG, _with_key(table, "chat_template", theirs)
         )
     if not edits.files:  # the tokens that it names differ
         edits = _as_in_the_source(context, _tokenizer_files([*context.draft.sizes, *source.files.sizes]))
@@ -123,7 +123,7 @@ def code(context: RepairContext, names: list[str]) -> Steps:
     yield _restored("Copied the source's code.", _as_in_the_source(context, filter(theirs.__contains__, names)))
 
 
-def with_key(table: dict[str, Any], key: str, value: object) -> dict[str, Any]:
+def _with_key(table: dict[str, Any], key: str, value: object) -> dict[str, Any]:
     """Without the key, if the value is None."""
     return {name: each for name, each in (table | {key: value}).items() if name != key or value is not None}
 

@@ -17,7 +17,7 @@ from layerproof.io.files import TEMPLATE_FOLDER, LocalFiles, read_json
 from layerproof.io.reader import Loaded, arrange
 from layerproof.io.scalars import read_scalars
 from layerproof.io.tensors import StoredTensor
-from layerproof.repair.content import Content, Segment
+from layerproof.repair.copy.content import Content, Segment
 
 MAX_NAME_BYTES = 255  # of every common file system
 # What `LocalFiles` lists of a folder.

@@ -20,8 +20,8 @@ from layerproof.checkpoint.selection import WEIGHTS
 from layerproof.core.errors import CannotRunError, UsageError
 from layerproof.core.progress import Advance
 from layerproof.io.parallel import each
-from layerproof.repair.content import Content, Segment
-from layerproof.repair.draft import Draft
+from layerproof.repair.copy.content import Content, Segment
+from layerproof.repair.copy.draft import Draft
 from layerproof.store.disk import sync
 
 PARTIAL, LOCK = ".layerproof-partial", "lock"

@@ -5,8 +5,8 @@ from typing import Any
 from layerproof.checkpoint.description import QUANT_CONFIG
 from layerproof.formats.dialects import quantization_config
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError, Edits
-from layerproof.repair.kind import Mend, Steps
+from layerproof.repair.copy.edits import CannotMendError, Edits
+from layerproof.repair.protocol import Mend, Steps
 
 
 class QuantisationTables:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from layerproof.repair.context import RepairContext
-from layerproof.repair.edits import CannotMendError, Edits
+from layerproof.repair.copy.edits import CannotMendError, Edits
 from layerproof.report.repairs import Fidelity
 
 

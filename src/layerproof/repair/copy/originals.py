@@ -8,7 +8,7 @@ from layerproof.checkpoint.description import Checkpoint
 from layerproof.checkpoint.selection import WEIGHTS, companions, template_files
 from layerproof.io.files import Files
 from layerproof.io.ranges import reading
-from layerproof.repair.content import Content, Segment
+from layerproof.repair.copy.content import Content, Segment
 from layerproof.store.downloads import STUBS, DownloadedFiles
 
 log = logging.getLogger(__name__)

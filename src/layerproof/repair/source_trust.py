@@ -18,7 +18,7 @@ from layerproof.formats.nvfp4.format import BLOCK, MAGNITUDES
 from layerproof.formats.weight import Format
 from layerproof.io.reader import reader_for
 from layerproof.models.names import Role, role_of
-from layerproof.repair.edits import CannotMendError
+from layerproof.repair.copy.edits import CannotMendError
 from layerproof.report.details import ProjectionRow
 from layerproof.report.record import Outcome
 from layerproof.stages.projections.limits import BY_RECIPE

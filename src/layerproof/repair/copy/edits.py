@@ -12,8 +12,8 @@ from layerproof.checkpoint.header import LENGTH_BYTES
 from layerproof.checkpoint.selection import is_consolidated
 from layerproof.io.tensors import DTYPES, StoredTensor
 from layerproof.models.names import module_of
-from layerproof.repair.content import Content
-from layerproof.repair.draft import Draft
+from layerproof.repair.copy.content import Content
+from layerproof.repair.copy.draft import Draft
 
 NEW = ""  # the `file` of a tensor that is to be added
 
@@ -25,9 +25,7 @@ class CannotMendError(Exception):
 @dataclass
 class Edits:
     files: dict[str, Content | None] = field(default_factory=dict)  # None removes the file
-    tensors: dict[StoredTensor, Content] = field(
-        default_factory=dict
-    )  # new bytes: of one, of some rows, or of a NEW one
+    tensors: dict[StoredTensor, Content] = field(default_factory=dict)  # new bytes for one, some rows, or a NEW one
     renamed: dict[str, str] = field(default_factory=dict)
     dropped: set[StoredTensor] = field(default_factory=set)
     rebuilt: set[str] = field(default_factory=set)  # damaged shards, to be made of the tensors that are whole
