@@ -84,7 +84,7 @@ class RepairRun:
         assert hashed.checkpoint is not None
         self._original = _identity(original, hashed.checkpoint)
         self._source = identity(hashed.source) if hashed.source else None
-        self._context = self._plan.settle(replace(context, trust=trust))
+        self._context = self._plan.settle(replace(context, measured=trust))
 
     @property
     def planned(self) -> RepairRecord:
@@ -99,7 +99,7 @@ class RepairRun:
                 report, trust = self._check(written)
                 if not (report.findings and passes_left and trust):
                     break
-                context = self._plan.settle(replace(context, draft=written, trust=trust, mended=frozenset()))
+                context = self._plan.settle(replace(context, draft=written, measured=trust, mended=frozenset()))
                 if context.draft is written:
                     break
             report.repair = self._record(report.findings)
@@ -126,7 +126,7 @@ class RepairRun:
         def measure(context: Context) -> tuple[Outcome, Context]:
             nonlocal trust
             trust, hashed = _measure(context)
-            return trust.measured, hashed
+            return trust.outcome, hashed
 
         functions = {Stage.FETCH: lambda context: (fetched, context), Stage.PROJECTIONS: measure}
         results = Results(replace(self._fetched, request=request, checkpoint=copy))

@@ -1,6 +1,6 @@
 """What a repair is given: one state of the draft, and what the checks find in it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -26,12 +26,18 @@ class RepairContext:
     settings: Settings
     source: Checkpoint | None
     bf16: Sequence[str] = ()  # the modules to put back, by name or glob
-    trust: SourceTrust | None = None  # with the findings of `projections`; None until the weights are measured
+    measured: SourceTrust | None = None  # with the findings of `projections`; None until the weights are measured
     mended: frozenset[str] = frozenset()  # the weights and files that have changed since
 
     @property
     def checkpoint(self) -> Checkpoint:
         return self.draft.checkpoint
+
+    @property
+    def trust(self) -> SourceTrust:
+        """Only for a repair that `needs_measurements`."""
+        assert self.measured is not None
+        return self.measured
 
     @cached_property
     def structure(self) -> StructureContext:
@@ -39,7 +45,7 @@ class RepairContext:
 
     @property
     def _compared_source(self) -> Checkpoint | None:
-        return None if self.trust and self.trust.is_wrong else self.source
+        return None if self.measured and self.trust.is_wrong else self.source
 
     @cached_property
     def structure_findings(self) -> list[Finding]:
@@ -47,13 +53,17 @@ class RepairContext:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """As the config's `rules` grade them, and without those that are only information."""
+        """Those of `structure` on this draft, and those of `projections` on what has not been mended since."""
         found = list(self.structure_findings)
-        for finding in self.trust.measured.findings if self.trust else ():
+        for finding in self.trust.outcome.findings if self.measured else ():
             names = [name for name in names_in([finding]) if name not in self.mended]
             if names or not finding.tensors:
                 found.append(finding.model_copy(update={"tensors": names, "other_tensors": []}))
-        graded = ((finding, self.settings.rules.get(finding.rule, finding.severity)) for finding in found)
+        return self.graded(found)
+
+    def graded(self, findings: Iterable[Finding]) -> list[Finding]:
+        """As the config's `rules` grade them, and without those that are only information."""
+        graded = ((finding, self.settings.rules.get(finding.rule, finding.severity)) for finding in findings)
         return [each.model_copy(update={"severity": grade}) for each, grade in graded if grade in ("error", "warning")]
 
     def named_by(self, *rules: str, errors_only: bool = False) -> list[str]:
@@ -63,7 +73,7 @@ class RepairContext:
     @cached_property
     def faulty(self) -> frozenset[str]:
         """The weights in which `projections` found an error, and that are not yet mended."""
-        return self.trust.faulty - self.mended if self.trust else frozenset()
+        return self.trust.faulty - self.mended if self.measured else frozenset()
 
     @cached_property
     def matrices(self) -> dict[str, Weight]:
@@ -83,7 +93,6 @@ class RepairContext:
 
     def trusted_source(self) -> Checkpoint:
         """Raises CannotMendError unless the weights show that the checkpoint was made from it."""
-        assert self.trust is not None
         self.trust.require_the_source()
         assert self.source is not None
         return self.source
@@ -114,6 +123,5 @@ class RepairContext:
     def _is_pruned(self, name: str) -> bool:
         assert self.source is not None
         role, theirs = role_of(name), Architecture(self.source.text_config).experts
-        return (
-            role.is_routed or role.is_router or role.is_router_bias
-        ) and self.structure.architecture.experts < theirs
+        is_by_expert = role.is_routed or role.is_router or role.is_router_bias
+        return is_by_expert and self.structure.architecture.experts < theirs

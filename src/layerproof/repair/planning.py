@@ -29,7 +29,7 @@ class RepairPlan:
         """One fault can hide another, so after each change the draft is checked again and the repairs start over."""
         for _ in range(MAX_ROUNDS):
             self._left = []
-            ready = (repair for repair in REPAIRS if context.trust or not repair.needs_measurements)
+            ready = (repair for repair in REPAIRS if context.measured or not repair.needs_measurements)
             after = next(filter(None, (self._tried(repair, context) for repair in ready)), None)
             if after is None:
                 break

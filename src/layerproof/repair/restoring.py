@@ -12,7 +12,6 @@ from layerproof.repair.quantiser_scales import fitting_scale
 
 def from_the_source(context: RepairContext, matrix: Weight, rows: tuple[Rows, ...]) -> Mend:
     """Fills a matrix's tensors, be they in the draft already or new."""
-    assert context.trust is not None
     if matrix.format is Format.PLAIN:
         return Mend("Copied from the source.", [matrix.name], as_plain(context.draft, matrix, rows), "from the source")
     if matrix.format is Format.NVFP4:

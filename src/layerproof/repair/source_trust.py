@@ -35,27 +35,27 @@ def names_in(findings: Iterable[Finding]) -> list[str]:
 @dataclass(frozen=True, eq=False)
 class SourceTrust:
     checkpoint: Checkpoint  # as it was measured
-    measured: Outcome  # before the config's `rules` were applied
+    outcome: Outcome  # of `projections`, before the config's `rules` were applied
     has_source: bool
 
     NO_SOURCE = "It takes the model that was quantised: give --source."
 
     @cached_property
     def recipe(self) -> Recipe:
-        return Recipe(getattr(self.measured.metrics, "recipe", Recipe.NEAREST))
+        return Recipe(getattr(self.outcome.metrics, "recipe", Recipe.NEAREST))
 
     @cached_property
     def faulty(self) -> frozenset[str]:
-        errors = (each for each in self.measured.findings if each.severity == "error" and each.blame == "checkpoint")
+        errors = (each for each in self.outcome.findings if each.severity == "error" and each.blame == "checkpoint")
         return frozenset(names_in(errors))
 
     @cached_property
     def compared(self) -> dict[str, ProjectionRow]:
-        return {row.name: row for row in self.measured.projections if row.sqnr_db is not None}
+        return {row.name: row for row in self.outcome.projections if row.sqnr_db is not None}
 
     @cached_property
     def is_wrong(self) -> bool:
-        return any(finding.rule == "wrong-source" for finding in self.measured.findings)
+        return any(finding.rule == "wrong-source" for finding in self.outcome.findings)
 
     def require_the_source(self) -> None:
         if self._doubt:
@@ -86,7 +86,7 @@ class SourceTrust:
         if self.recipe is Recipe.ROTATED:  # which was seen against this source, or chosen by the user
             return None
         in_layers = [name for name in self.compared if role_of(name).layer is not None]
-        flipped = names_in(each for each in self.measured.findings if each.rule == "damaged-codes")  # and else proved
+        flipped = names_in(each for each in self.outcome.findings if each.rule == "damaged-codes")  # and else proved
         if len(self.faulty.difference(flipped).intersection(in_layers)) > len(in_layers) / 2 or not in_layers:
             return "Too few of the weights match the source to show that it is the model that was quantised."
         if like_training := self._like_training():
@@ -96,7 +96,7 @@ class SourceTrust:
     def _like_training(self) -> str | None:
         """An adapter moves some kinds of tensor in every layer. A partial fine-tune moves whole layers or modules."""
         rules = ("source-deviation", "plain-tensor-differs")
-        differing = names_in(finding for finding in self.measured.findings if finding.rule in rules)
+        differing = names_in(finding for finding in self.outcome.findings if finding.rule in rules)
         moved = [role_of(name) for name in differing if self._may_have_been_trained(name)]
         if not moved:
             return None

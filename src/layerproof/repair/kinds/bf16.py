@@ -49,7 +49,6 @@ def mixed_groups(context: RepairContext, names: list[str]) -> Steps:
 
 def _put_back(context: RepairContext, names: list[str], what: str) -> Steps:
     """One kernel runs a fused group, and one all of a layer's routed experts, so each goes back whole or not at all."""
-    assert context.trust is not None
     weights, roles = context.checkpoint.weights, context.structure.roles
     groups: dict[object, list[str]] = {}
     experts: dict[object, list[str]] = {roles[name][:2]: [] for name in names if roles[name].is_routed}

@@ -67,10 +67,7 @@ def _faults(context: RepairContext) -> tuple[int, int]:
     # A head that is absent once it is untied can be restored.
     findings = [each for each in context.structure_findings if each.rule not in ABSENT or each.tensors != ["lm_head"]]
     is_refused = any(each.rule == "config-refused" and each.severity == "error" for each in findings)
-    graded = ((each, context.settings.rules.get(each.rule, each.severity)) for each in findings)
-    counted = (
-        each for each, grade in graded if grade == "error" or (grade == "warning" and each.rule in SURE_WARNINGS)
-    )
+    counted = (each for each in context.graded(findings) if each.severity == "error" or each.rule in SURE_WARNINGS)
     return is_refused, sum(each.count for each in counted)
 
 

@@ -36,7 +36,6 @@ def values(context: RepairContext, names: list[str]) -> Steps:
     """Only errors: a warning of these rules is about what a quantiser may have done on purpose."""
     trust, damaged = context.trust, set(context.named_by(*DAMAGE, errors_only=True))
     exchanged = set(context.named_by("weights-exchanged"))
-    assert trust is not None
     trust.require_the_source()
 
     def restored(name: str) -> Mend | None:

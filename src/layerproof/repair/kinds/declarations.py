@@ -11,6 +11,7 @@ from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.formats.weight import Dialect, Format
 from layerproof.repair.context import RepairContext
 from layerproof.repair.copy.edits import CannotMendError, Edits
+from layerproof.repair.dialects import NVFP4, W4A4, W4A16, WRITERS
 from layerproof.repair.kinds.config import QUANTISATION
 from layerproof.repair.kinds.strays import holds_codes
 from layerproof.repair.protocol import Left, Mend, Steps, mends
@@ -18,9 +19,7 @@ from layerproof.repair.quantisation_tables import QuantisationTables, groups_in
 from layerproof.stages.structure.context.scale_values import KV_ENDINGS
 from layerproof.stages.structure.quantisation.declarations import linear_layers
 
-NVFP4 = {"num_bits": 4, "type": "float", "group_size": BLOCK, "dynamic": False}
 FP8_CACHE = {"num_bits": 8, "type": "float", "dynamic": False}
-W4A4, W4A16 = "NVFP4", "W4A16_NVFP4"
 
 
 @mends("format-mismatch", "configs-disagree", "w4a4-without-input-scales")
@@ -102,33 +101,23 @@ def dequantised(context: RepairContext, names: list[str]) -> Steps:
 @mends("undeclared-quantisation", needs_measurements=True)
 def lost_config(context: RepairContext, names: list[str]) -> Steps:
     """The exclusion list is filled in afterwards."""
-    assert context.trust is not None
     weights = context.structure.weights
     kinds = {(w.dialect, w.input_scale is not None, w.pre_quant_scale) for w in weights if w.format is not Format.PLAIN}
     dialect, has_inputs, awq = kinds.pop()
-    if kinds or awq or dialect not in (Dialect.MODELOPT, Dialect.COMPRESSED_TENSORS) or _has_kv_scales(context):
+    writer = WRITERS.get(dialect)
+    if kinds or awq or not (writer and writer.new_config) or _has_kv_scales(context):
         raise CannotMendError("The tensors alone do not say all that the config said.")
     has_transforms = any(weight.name.endswith(("_input", "_output", "_attn", "_k_cache")) for weight in weights)
     if has_transforms or Recipe.ROTATED in {context.trust.recipe, *declared_recipes(context.checkpoint)}:
         raise CannotMendError("The config may have had the engine rotate activations.")
-    scheme, extra = NVFP4, dict[str, Any](quant_algo=W4A4 if has_inputs else W4A16, group_size=BLOCK)
-    if dialect is Dialect.COMPRESSED_TENSORS:
-        scheme = NVFP4 | {"strategy": "tensor_group", "symmetric": True}
-        extra = {"format": "nvfp4-pack-quantized", "quantization_status": "compressed"}
-    inputs = scheme | {"dynamic": "local"} if dialect is Dialect.COMPRESSED_TENSORS else scheme
-    group = {"targets": ["Linear"], "weights": scheme, "input_activations": inputs if has_inputs else None}
     head = context.structure.outer("lm_head")
     ignore = [] if head and head.format is not Format.PLAIN else ["lm_head"]
     ignore += [
         each.name for each in weights if each.format is Format.PLAIN and context.structure.roles[each.name].is_router
     ]
     tables = QuantisationTables(context)
-    tables.config["quantization_config"] = {
-        "quant_method": dialect.value,
-        "config_groups": {"group_0": group},
-        "ignore": ignore,
-        **extra,
-    }
+    table = {"quant_method": str(dialect), **writer.new_config(has_inputs), writer.exclusion_key: ignore}
+    tables.config["quantization_config"] = table
     yield from tables.steps("Declared the quantisation as the tensors have it.")
 
 

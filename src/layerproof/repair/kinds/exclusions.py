@@ -3,7 +3,6 @@
 An entry stays unless one of them takes it to cover a quantised layer. What is then not covered is listed by name.
 """
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,20 +16,13 @@ from layerproof.formats.weight import Dialect, Format, Weight
 from layerproof.models.names import role_of
 from layerproof.repair.context import RepairContext
 from layerproof.repair.copy.edits import CannotMendError
+from layerproof.repair.dialects import WRITERS
 from layerproof.repair.kinds.strays import holds_codes
 from layerproof.repair.protocol import Left, Steps, mends
 from layerproof.repair.quantisation_tables import QuantisationTables
 from layerproof.stages.structure.quantisation.declarations import linear_layers
 
 LIST_KEYS = (*EXCLUSION_KEYS, "exclude")
-# Where a list goes, in a config that has none. A config of FP8 or MXFP4 has no dialect.
-USUAL_KEYS = {
-    Dialect.MODELOPT: "ignore",
-    Dialect.COMPRESSED_TENSORS: "ignore",
-    Dialect.QUARK: "exclude",
-    Dialect.TORCHAO: "modules_to_not_convert",
-    None: "modules_to_not_convert",
-}
 
 
 @mends("bad-quantisation-config")
@@ -69,15 +61,15 @@ def lists(context: RepairContext, names: list[str]) -> Steps:
     plain = [name for name in names if name in weights and weights[name].format is Format.PLAIN]
     if casts := {name for name in plain if name in linears and holds_codes(context, weights[name])}:
         yield Left("Its values look like codes that were cast up without their scales. Give --source.", sorted(casts))
-    plain = [name for name in plain if name not in casts] + [
-        name for name in names if name == "lm_head" and name not in weights
-    ]
+    plain = [name for name in plain if name not in casts]
+    if "lm_head" in names and "lm_head" not in weights:  # it is tied
+        plain.append("lm_head")
     matrices = [each.name for each in structure.weights if each.format is Format.PLAIN and len(each.shape) > 1]
     for declaration in structure.schemes.declarations:
-        if declaration.dialect not in USUAL_KEYS:
+        if declaration.dialect not in WRITERS:
             raise CannotMendError(f"layerproof does not write the lists of {declaration.dialect}.")
         table, reader = tables.table(declaration.file), ListReader(context, declaration)
-        usual = "exclude_modules" if declaration.is_nested else USUAL_KEYS[declaration.dialect]
+        usual = "exclude_modules" if declaration.is_nested else WRITERS[declaration.dialect].exclusion_key
         keys = [key for key in LIST_KEYS if key in table or (key == usual and declaration.dialect)] or [usual]
         old = list(dict.fromkeys(entry for key in keys for entry in table.get(key) or ()))
         try:
@@ -130,9 +122,7 @@ class ListReader:
         holder, is_routed, _ = name.partition(".experts.")
         if not is_routed or self.context.named_by("fused-precision-mismatch") or self._has_quantised_experts(holder):
             return [name]
-        if self.declaration.dialect is Dialect.COMPRESSED_TENSORS:
-            return [rf"re:{re.escape(holder)}\.experts(\..*|$)"]
-        return [f"{holder}.experts", f"{holder}.experts.*"]
+        return WRITERS[self.declaration.dialect].entries_below(f"{holder}.experts")
 
     def _has_quantised_experts(self, holder: str) -> bool:
         module = self.context.checkpoint.modules.get(holder.rpartition(".")[0], ())
@@ -170,7 +160,7 @@ def _target(reader: ListReader, table: dict[str, Any], quantised: list[Weight], 
             }
             if len(alike) == 1:
                 table["quantized_layers"][weight.name] = table["quantized_layers"][alike.popitem()[1]]
-        elif declaration.dialect is Dialect.COMPRESSED_TENSORS:
+        elif WRITERS[declaration.dialect].targets_by_group:
             groups = zip(table.get("config_groups", {}).values(), config_groups(table), strict=True)
             stored = weight.format, weight.input_scale is not None
             fitting = [group for group, (_, scheme) in groups if (scheme.format, scheme.static_inputs) == stored]

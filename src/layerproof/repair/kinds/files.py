@@ -45,11 +45,8 @@ def spare_bytes(context: RepairContext, names: list[str]) -> Steps:
         end = header.data_start + sum(tensor.length for tensor in header.tensors)
         tail = content.cut(end, content.length - end)
         is_padding = all(not chunk.strip(b"\0 \r\n") for segment in tail.segments for chunk in segment.chunks())
-        if (
-            is_padding
-            and not overlap(checkpoint, file)
-            and all(each.offset + each.length <= end for each in header.tensors)
-        ):
+        has_no_gap = all(each.offset + each.length <= end for each in header.tensors)
+        if is_padding and has_no_gap and not overlap(checkpoint, file):
             yield Mend("Cut off the padding after the last tensor.", [file], Edits(files={file: content.cut(0, end)}))
 
 

@@ -109,7 +109,6 @@ def _group(context: RepairContext, name: str) -> list[FusedMember]:
 
 def _require_right_values(context: RepairContext, group: list[FusedMember], readings: "Readings") -> None:
     trust, names = context.trust, [member.matrix.name for member in group]
-    assert trust is not None
     if not context.faulty.isdisjoint(names):
         raise CannotMendError("A member of its group has another fault, which must be mended first.")
     if all(name in trust.compared or (name in context.mended and trust.has_source) for name in names):
@@ -185,7 +184,7 @@ class Readings:
 def _moved(context: RepairContext, member: FusedMember, shared: FusedMember) -> Mend:
     """Quantising from the source again loses nothing, but would undo any calibration."""
     draft, matrix, trust = context.draft, member.matrix, context.trust
-    assert trust is not None and matrix.global_scale is not None
+    assert matrix.global_scale is not None
     stored, before = shared.stored.to(torch_dtype(matrix.global_scale)), sample_of(draft, (whole(matrix),))
     if trust.recipe is Recipe.NEAREST:
         try:

@@ -30,7 +30,6 @@ GAIN_WITHIN = 0.015  # of rounding to nearest, whose own gain is 0.99 to 1.00
 def from_the_source(context: RepairContext, names: list[str]) -> Steps:
     """Tries the scales that the quantiser could have given it. The codes stay, and with them any calibration."""
     trust, draft = context.trust, context.draft
-    assert trust is not None
     if context.source is None or trust.is_wrong:
         return iter(())
     limits = BY_RECIPE.get(trust.recipe, BY_RECIPE[Recipe.NEAREST])
@@ -67,8 +66,8 @@ def _without_global_scales(context: RepairContext) -> dict[str, Weight]:
     """The matrices that lack nothing else, each with a new one."""
     found = {}
     for weight in context.checkpoint.weights.values():
-        if weight.defect == "has no global scale" and weight.dialect and len(weight.shape) == 2:
+        if weight.dialect and not weight.global_scale and weight.defect and len(weight.shape) == 2:
             spec = weight.dialect.spec
             name, shape = f"{weight.name}.{spec.suffixes.global_scale}", (1,) if spec.stores_divisors else ()
             found[weight.name] = replace(weight, global_scale=new_tensor(name, "F32", shape))
-    return found
+    return {name: weight for name, weight in found.items() if not weight.defect}

@@ -57,7 +57,6 @@ def weights(context: RepairContext, names: list[str]) -> Steps:
 
 
 def _restored(context: RepairContext, weight: Weight, rows: tuple[Rows, ...] | None) -> Mend:
-    assert context.trust is not None
     name, old = weight.name, context.checkpoint.weights.get(weight.name)
     context.trust.require_the_same_basis(name)
     require_plain_headers(context)

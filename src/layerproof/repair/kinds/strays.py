@@ -46,7 +46,6 @@ def _is_zero_point_of_zero(context: RepairContext, tensor: StoredTensor) -> bool
 
 def _is_unused(context: RepairContext, name: str) -> bool:
     """The source lacks it, and the layer that holds it is the source's without it."""
-    assert context.trust is not None
     if context.source is None or owner_of(name) in context.structure.matching.pairs:
         return False
     context.trust.require_restorable(name)
@@ -73,7 +72,7 @@ def stray_scales(context: RepairContext, names: list[str]) -> Steps:
 
 def holds_codes(context: RepairContext, weight: Weight) -> bool:
     """Whether a plain weight looks like FP8's or NVFP4's codes, cast up. If it equals the source's, it is not."""
-    matrix, trust = next(matrices(weight)), context.trust
+    matrix, trust = next(matrices(weight)), context.measured
     if trust and matrix.name not in context.faulty and (matrix.name in trust.compared or matrix.name in context.mended):
         return False
     values = sample_of(context.draft, (whole(matrix),))
