@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from layerproof.checkpoint.opening import open_folder
 from layerproof.formats.nvfp4 import codec
+from layerproof.selftest.export import write_nvfp4_copy
 from tests.support.checkpoints import CHECKPOINTS, source_of
 
 EXPORTS = CHECKPOINTS.parent / "exports"
@@ -97,6 +99,19 @@ def test_a_wrong_scale_under_which_every_code_is_still_the_nearest(run, edited, 
 
     [finding] = run(edited(model, plant), "llama-bf16").findings
     assert (finding.rule, finding.tensors, "the scale" in finding.message) == ("damaged-codes", [DOWN], True)
+
+
+@pytest.mark.parametrize("bit", [1, 3, 4, 5])
+def test_a_flipped_scale_of_a_super_weight_is_not_taken_for_clipping(run, edited, tmp_path, bit):
+    """The block's other codes are zero under either scale, and its 6 is still the nearest."""
+
+    def with_super_weight(tensors):
+        tensors[f"{DOWN}.weight"][9, 48:64] = torch.eye(16)[2] * 3
+
+    source = edited("llama-bf16", with_super_weight)
+    write_nvfp4_copy(open_folder(source), tmp_path)
+    assert run(tmp_path, source).findings == []
+    assert places(run(edited(tmp_path, lambda t: flip_scale(t, DOWN, 9, 3, bit)), source)) == {DOWN: (9, 48)}
 
 
 def test_the_sign_of_a_zero_changes_no_value(run, edited):

@@ -247,16 +247,21 @@ def test_pruned_experts_are_compared_with_those_that_their_router_rows_name(run,
     assert all(row.sqnr_db is not None for row in run(REAP, "qwen3-moe-bf16").projections)
 
 
-def test_blocks_that_a_search_for_scales_clipped_are_a_warning(run, edited):
+@pytest.mark.parametrize(
+    ("model", "verdict"),
+    [(EXPORTS / "llama-autoround-rtn-ct", ("damaged-rows", "warning")), ("llama-ct", ("damaged-codes", "error"))],
+    ids=["searched scales", "max scales"],
+)
+def test_a_clipped_block_is_a_warning_only_where_the_quantiser_searched_for_scales(run, edited, model, verdict):
     def clip(tensors):
         scale = tensors[f"{DOWN}.weight_scale"]
         scale.view(torch.uint8)[9, 3] -= 24
         source = load_file(CHECKPOINTS / "llama-bf16/model.safetensors")[f"{DOWN}.weight"][9, 48:64].float()
-        codes = codec.nearest_codes(source / scale[9, 3].float() / tensors[f"{DOWN}.weight_scale_2"])
-        tensors[f"{DOWN}.weight"][9, 24:32] = codes[0::2] | codes[1::2] << 4
+        codes = codec.nearest_codes(source / scale[9, 3].float() * tensors[f"{DOWN}.weight_global_scale"])
+        tensors[f"{DOWN}.weight_packed"][9, 24:32] = codes[0::2] | codes[1::2] << 4
 
-    [finding] = run(edited("llama-modelopt", clip), "llama-bf16").findings
-    assert (finding.rule, finding.severity) == ("damaged-rows", "warning")
+    [finding] = run(edited(model, clip), "llama-bf16").findings
+    assert (finding.rule, finding.severity) == verdict
 
 
 def test_weights_that_lack_the_rotation_which_the_config_undoes(run, edited):

@@ -5,7 +5,7 @@ and first of all to the values that lay near the boundary between two codes. A f
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from layerproof.checkpoint.recipe import Recipe
@@ -120,12 +120,10 @@ DAMAGED_CODES = Rule(
 )
 
 
-def damaged_codes(proved: Mapping[str, Proved]) -> Iterator[TensorFault]:
-    for name, (_, damage) in proved.items():
-        if damage:
-            blocks = f"{damage.blocks:,} blocks that are" if damage.blocks > 1 else "a block that is"
-            detail = f"has {blocks} not the source's rounded to nearest{where(damage)}"
-            yield TensorFault(DAMAGED_CODES, name, detail, damage.blocks, 0, damage.blocks)
+def damaged_codes(name: str, damage: WrongBlocks) -> TensorFault:
+    blocks = f"{damage.blocks:,} blocks that are" if damage.blocks > 1 else "a block that is"
+    detail = f"has {blocks} not the source's rounded to nearest{where(damage)}"
+    return TensorFault(DAMAGED_CODES, name, detail, damage.blocks, 0, damage.blocks)
 
 
 def where(damage: WrongBlocks) -> str:

@@ -77,8 +77,8 @@ def _deviation(matrix: Matrix, measurement: Measurement, recipe: Recipe, compare
         detail = f"is at {db:.1f} dB from the source, but decodes to {mended_db:.1f} dB {remedy}"
         return TensorFault(catalogue()[rule], name, detail, db, limits.sqnr_db, -db)
     if matrix.is_plain and matrix.rescaling is Rescaling.NONE:
-        where = "" if matrix.is_vector else f" in {found.mismatches.describe('row')}"
-        detail = f"differs from the source{where}, at {db:.1f} dB"
+        rows = "" if matrix.is_vector else f" in {found.mismatches.describe('row')}"
+        detail = f"differs from the source{rows}, at {db:.1f} dB"
         return TensorFault(PLAIN_TENSOR_DIFFERS, name, detail, badness=-db) if found.mismatches.total else None
     if found.rescaled_sqnr_db >= limits.sqnr_db and (fault := _wrong_gain(matrix, measurement, limits, compared)):
         return fault
@@ -146,17 +146,16 @@ def _stray_blocks(valid: Sequence[tuple[Matrix, Comparison]], recipe: Recipe) ->
 def _with_proof(faults: list[TensorFault], proved: Mapping[str, Proved], compared: Compared) -> Iterator[TensorFault]:
     """One fault for each matrix. Where a coarser rule has seen the damage, the proof only says where it is."""
     shapes = {matrix.name: matrix.weight.shape for matrix, _ in compared.values()}
-    unseen = {name: each for name, each in proved.items() if each.damage}
+    unseen = {name: each.damage for name, each in proved.items() if each.damage}
     for fault in faults:
-        damage = unseen[fault.tensor].damage if fault.tensor in unseen else None
-        if damage and fault.severity == "warning" and proved[fault.tensor].codes < math.prod(shapes[fault.tensor]):
-            continue  # it clips on purpose, and is damaged as well
-        unseen.pop(fault.tensor, None)
+        if fault.severity == "warning" and fault.tensor in unseen:
+            continue  # it looks clipped on purpose, but this quantiser did not make all of it
+        damage = unseen.pop(fault.tensor, None)
         if damage and fault.rule in (DAMAGED_ROWS, SOURCE_DEVIATION) and damage.blocks < shapes[fault.tensor][0]:
             yield fault._replace(detail=fault.detail + where(damage))
         else:
             yield fault
-    yield from damaged_codes(unseen)
+    yield from (damaged_codes(name, damage) for name, damage in unseen.items())
 
 
 def _rounded_router_biases(valid: Sequence[tuple[Matrix, Comparison]]) -> Iterator[TensorFault]:
