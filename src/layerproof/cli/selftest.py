@@ -39,14 +39,14 @@ def selftest(
     from layerproof.device.lease import release_devices
     from layerproof.pipeline.preflight import preflight
     from layerproof.selftest.checkpoints import AREAS, checkpoint_results
-    from layerproof.selftest.kernels import kernel_trials
+    from layerproof.selftest.kernels import kernel_results
 
     settings = (flags or DeviceFlags()).settings()
     areas = _chosen(only, [*AREAS, *KERNEL_STAGES])
     preflight(settings)
     results: list[SelftestResult] = []
     try:
-        for result in chain(checkpoint_results(settings, areas), kernel_trials(settings, areas)):
+        for result in chain(checkpoint_results(settings, areas), kernel_results(settings, areas)):
             heading = [] if results and results[-1].area == result.area else [Text(result.area, "bold")]
             print_lines([*heading, *_row(result, text_width())])
             results.append(result)

@@ -12,6 +12,7 @@ from layerproof.core.errors import LayerproofError, is_for_the_caller, reason_fo
 from layerproof.core.findings import NotChecked
 from layerproof.core.identity import ModelIdentity
 from layerproof.core.stages import Stage, Work
+from layerproof.pipeline.echoes import echoes_as_info
 from layerproof.pipeline.preflight import require_engine
 from layerproof.pipeline.results import Results, conclude, skipped, unfinished
 from layerproof.pipeline.skipping import ask_if_it_streams, package_of, result_without_running, wanted_stages
@@ -90,7 +91,7 @@ class Run:
             settings=self.settings.model_dump(mode="json"),
             seconds=time.monotonic() - self._started,
         )
-        report.findings = told_once(report.findings)
+        report.findings = told_once(echoes_as_info(report.findings))
         report.not_checked += [*not_checked, *unconfirmed]
         if (request := results.context.request) and request.base_model:
             report.not_checked = _naming_base_model(report.not_checked, request.base_model)

@@ -31,7 +31,7 @@ def test_healthy_checkpoints_draw_no_finding(run, name, device):
 def test_one_bad_scale_byte_is_located_and_not_blamed_on_the_kernel(run, edited, device, byte, rule):
     outcome = run(edited("llama-ct", lambda t: scale_bytes(t)[127, 15].fill_(byte)), "llama-bf16", device=device)
 
-    [finding] = [finding for finding in outcome.findings if finding.rule != "damaged-rows"]
+    [finding] = outcome.findings
     assert (finding.rule, finding.tensors) == (rule, [DOWN])
     assert "[127, 15]" in finding.message
 
@@ -77,6 +77,26 @@ def test_a_zeroed_block_is_one_finding_with_a_source_too_and_gptq_does_not_hide_
     for model, rule in (("llama-ct", "damaged-rows"), ("llama-ct-gptq", "zeroed-codes")):
         damaged = edited(model, lambda t: t[f"{DOWN}.weight_packed"][5, 24:32].zero_())
         assert verdicts(run(damaged, "llama-bf16")) == {(rule, "error", DOWN)}
+
+
+@pytest.mark.parametrize(
+    ("change", "source", "rule"),
+    [
+        (lambda t: t["model.norm.weight"][3].fill_(1e30), "llama-bf16", "plain-tensor-differs"),
+        (lambda t: scale_bytes(t)[:100].fill_(3), "llama-bf16", "source-deviation"),
+        (lambda t: scale_bytes(t).bitwise_or_(0x80), "llama-bf16", "negative-block-scale"),
+        (lambda t: scale_bytes(t).view(-1).copy_(torch.arange(2048) % 256), None, "nan-block-scale"),
+    ],
+    ids=["absurd too", "flushed by Marlin too", "a gain of -1 too", "negative too"],
+)
+def test_a_damaged_tensor_gives_one_finding(run, edited, change, source, rule):
+    assert [finding.rule for finding in run(edited("llama-modelopt", change), source).findings] == [rule]
+
+
+@pytest.mark.parametrize("grade", ["ignore", "warning"])
+def test_a_rule_that_the_config_excuses_hides_no_other(run, edited, grade):
+    damaged = edited("llama-ct", lambda t: t[f"{DOWN}.weight_packed"][5, 24:32].zero_())
+    assert ("zeroed-codes", "error", DOWN) in verdicts(run(damaged, "llama-bf16", rules={"damaged-rows": grade}))
 
 
 def test_a_zero_expert_warns_until_the_source_shows_that_it_lived(run, edited):

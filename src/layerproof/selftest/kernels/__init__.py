@@ -38,7 +38,7 @@ REPEATS = 100  # the planted races strike at the hundredth call
 HANG_TIMEOUT_SECONDS = 5.0  # for the fixture that is known to hang
 
 
-def kernel_trials(settings: Settings, areas: Collection[str] = tuple(FIXTURES)) -> Iterator[SelftestResult]:
+def kernel_results(settings: Settings, areas: Collection[str] = tuple(FIXTURES)) -> Iterator[SelftestResult]:
     """The kernels that the settings choose come first in each area, as healthy controls."""
     afresh = settings.kernels.model_copy(update={"reuse": False, "repeats": min(settings.kernels.repeats, REPEATS)})
     settings = settings.model_copy(update={"kernels": afresh})

@@ -97,7 +97,7 @@ KERNEL_HUNG = Rule(
     blame="kernel",
     summary="A kernel did not return in time, and its process was killed.",
     why="The same input would stall a server and hold its GPU.",
-    hint="If it was only compiling, or the machine is busy, raise timeout_seconds. Otherwise serve with another.",
+    hint="Raise kernels.timeout_seconds if it was only compiling, or the machine is busy. Else serve with another.",
 )
 
 

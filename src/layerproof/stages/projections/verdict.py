@@ -28,6 +28,19 @@ from layerproof.stages.projections.rules import (
 )
 from layerproof.stages.structure.tensors.source_tensors import WRONG_SOURCE
 
+# Of a matrix's faults, those that say most come first. None stands for the others, such as those that the source shows.
+PRECEDENCE = (
+    values.NAN_BLOCK_SCALE,
+    values.NON_FINITE_VALUES,
+    values.NEGATIVE_BLOCK_SCALE,
+    zeros.ZEROED_TENSOR,
+    None,
+    values.ABSURD_MAGNITUDE,
+    zeros.ZEROED_ROWS,
+    zeros.ZEROED_CODES,
+    values.MARLIN_FLUSHED_SCALES,
+)
+
 
 class ProjectionsMetrics(Metrics, frozen=True):
     bytes: int
@@ -61,7 +74,7 @@ def judge(plan: ProjectionsPlan, results: Sequence[LayerResult], settings: Setti
         proved = {}
     found += [each for check in checks for each in check(Evidence(plan, measured, settings, proved))]
 
-    faults = _without_echoes([each for each in found if isinstance(each, TensorFault)])
+    faults = _without_echoes([each for each in found if isinstance(each, TensorFault)], settings)
     crashes = {finding.rule: finding for result in results for finding in result.kernel_findings}
     identity = next((result.kernel for result in results if result.kernel), None)
     skipped = [each for each in found if isinstance(each, NotChecked)]
@@ -75,11 +88,20 @@ def judge(plan: ProjectionsPlan, results: Sequence[LayerResult], settings: Setti
     )
 
 
-def _without_echoes(faults: list[TensorFault]) -> list[TensorFault]:
-    """Zeroed codes are also a zeroed row or a distance from the source, and those say more."""
-    others = (fault for fault in faults if fault.rule is not zeros.ZEROED_CODES)
-    failed = {fault.tensor for fault in others if (fault.severity or fault.rule.severity) == "error"}
-    return [fault for fault in faults if fault.rule is not zeros.ZEROED_CODES or fault.tensor not in failed]
+def _without_echoes(faults: list[TensorFault], settings: Settings) -> list[TensorFault]:
+    """A matrix keeps the error that says most. One that the config's `rules` excuse hides no other."""
+
+    def rank(fault: TensorFault) -> int:
+        return PRECEDENCE.index(fault.rule if fault.rule in PRECEDENCE else None)
+
+    first: dict[str, int] = {}
+    for fault in sorted(faults, key=rank):
+        is_error = (fault.severity or fault.rule.severity) == "error" == settings.rules.get(fault.rule.name, "error")
+        if is_error and fault.rule.blame == "checkpoint":
+            first.setdefault(fault.tensor, rank(fault))
+    return [
+        each for each in faults if each.rule.blame != "checkpoint" or rank(each) <= first.get(each.tensor, math.inf)
+    ]
 
 
 def _not_compared(plan: ProjectionsPlan, measured: Measurements) -> Iterator[NotChecked]:

@@ -99,7 +99,7 @@ GLOBAL_SCALE_INVERTED = Rule(
     "global-scale-inverted",
     summary="The global scale is the reciprocal of the right one.",
     why="The weight decodes many orders of magnitude too large or too small.",
-    hint="ModelOpt stores amax / 2688 and compressed-tensors 2688 / amax. A converter must take the reciprocal.",
+    hint="Take the reciprocal when converting: ModelOpt stores amax / 2688, and compressed-tensors 2688 / amax.",
     repair="with --source",
 )
 GLOBAL_SCALE_OFF = Rule(

@@ -43,7 +43,7 @@ NEGATIVE_BLOCK_SCALE = Rule(
     "negative-block-scale",
     summary="A block scale is negative.",
     why="No quantiser writes one, and kernels disagree on its meaning: Marlin drops the sign, others apply it.",
-    hint="The file is damaged or the scales are not E4M3. Copy or export it again.",
+    hint="Copy or export it again: the file is damaged, or the scales are not E4M3.",
     repair="with --source",
 )
 NON_FINITE_VALUES = Rule(
@@ -64,7 +64,7 @@ BAD_AWQ_FACTOR = Rule(
     "bad-awq-factor",
     summary="A pre_quant_scale is zero or negative in some channels.",
     why="AWQ's factors are powers of magnitudes, and so positive. Those inputs are lost, or have the wrong sign.",
-    hint="The file is damaged, or the factors underflowed in a cast. Copy or export it again.",
+    hint="Copy or export it again: the file is damaged, or the factors underflowed in a cast.",
 )
 MASK = "masked_bias"  # GPT-J and GPT-NeoX store -1e9, which is -inf in FP16
 

@@ -7,11 +7,7 @@ from layerproof.core.findings import Rule, Severity
 from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.models.families import family_of
 from layerproof.stages.projections.job import Matrix
-from layerproof.stages.projections.limits import (
-    MANY_FAINT_BLOCKS,
-    MIN_FAINT_BLOCKS,
-    SOME_FAINT_BLOCKS,
-)
+from layerproof.stages.projections.limits import MANY_FAINT_BLOCKS, MIN_FAINT_BLOCKS, SOME_FAINT_BLOCKS
 from layerproof.stages.projections.measurements import Measurement
 from layerproof.stages.projections.rules import CheckResults, Evidence, Measurements, TensorFault
 
@@ -60,7 +56,7 @@ DEAD_EXPERT = Rule(
     severity="warning",
     summary="An expert's weight is zero throughout.",
     why="Healthy models have dead experts, but a broken export does too. All of a layer's are a zeroed-tensor.",
-    hint="Give --source to tell the two apart.",
+    hint="Give --source to see whether it was dead before quantisation. If it was, serve it as it is.",
 )
 ZEROED_ROWS = Rule(
     "zeroed-rows",
@@ -68,7 +64,7 @@ ZEROED_ROWS = Rule(
     summary="Rows of a matrix are zero.",
     why="Those outputs are always zero. Training and padding leave a few dead rows. It is an error where only their "
     "codes or only their scales were wiped, and for over a quarter of a matrix that is no expert's.",
-    hint="Give --source to see whether the rows were dead before quantisation.",
+    hint="Give --source to see whether the rows were dead before quantisation. If not, copy or export it again.",
     repair="with --source",
 )
 # Rows for padding and for unused tokens are zero in healthy vocabularies.

@@ -1,0 +1,57 @@
+"""A wrong global scale is one error, though two stages see it."""
+
+import pytest
+
+from layerproof.device.lease import release_devices
+from layerproof.pipeline.commands import check
+from layerproof.selftest.fixture import End, Fixture
+from layerproof.settings import Settings
+from tests.support.checkpoints import CHECKPOINTS
+
+UP, DOWN = "model.layers.1.mlp.up_proj", "model.layers.1.mlp.down_proj"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_worker():
+    yield
+    release_devices()
+
+
+@pytest.fixture
+def severities(tmp_path):
+    """By rule, once each of these tensors has been multiplied by its factor."""
+
+    def severities(factors, **settings):
+        fixture = Fixture(CHECKPOINTS / "llama-modelopt", tmp_path / "model", End.LAST)
+        for name, factor in factors.items():
+            fixture.tensors[name] *= factor
+        fixture.write()
+        report = check(str(fixture.folder), Settings(device="cpu", source=str(CHECKPOINTS / "llama-bf16"), **settings))
+        return {finding.rule: finding.severity for finding in report.findings}
+
+    return severities
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "echo"),
+    [
+        (DOWN, -1, "bad-global-scale"),
+        (DOWN, 1e12, "absurd-scale"),
+        (DOWN, 1000, "scale-outlier"),
+        (UP, 2, "fused-scale-mismatch"),
+    ],
+)
+def test_the_error_is_the_one_that_the_source_shows(severities, name, factor, echo):
+    assert severities({f"{name}.weight_scale_2": factor}) == {"global-scale-off": "error", echo: "info"}
+
+
+@pytest.mark.parametrize("other", [UP, DOWN])
+def test_an_input_scale_is_another_fault(severities, other):
+    found = severities({f"{DOWN}.weight_scale_2": 1e12, f"{other}.input_scale": 1e12})
+    assert found == {"global-scale-off": "error", "absurd-scale": "error"}
+
+
+@pytest.mark.parametrize("grade", ["ignore", "warning"])
+def test_an_error_that_the_config_excuses_explains_nothing(severities, grade):
+    found = severities({f"{UP}.weight_scale_2": 2}, rules={"global-scale-off": grade})
+    assert found["fused-scale-mismatch"] == "error"
