@@ -17,13 +17,13 @@ def echoes_as_info(findings: Sequence[Finding]) -> list[Finding]:
         return list(findings)
     wrong = {name for finding in causes for name in finding.tensors + finding.other_tensors}
     note = {"severity": "info", "hint": f"Mend {' and '.join(finding.rule for finding in causes)} first."}
-    return [
-        each.model_copy(update=note) if each.rule in ECHOES and _is_echo(each, wrong) else each for each in findings
-    ]
+    return [finding.model_copy(update=note) if _is_echo(finding, wrong) else finding for finding in findings]
 
 
 def _is_echo(finding: Finding, wrong: set[str]) -> bool:
     names = finding.tensors + finding.other_tensors
+    if finding.rule not in ECHOES:
+        return False
     if finding.rule == "fused-scale-mismatch":  # of a pair it names both
         return set(map(_fused_group, names)) <= set(map(_fused_group, wrong))
     return wrong.issuperset(names) and len(set(names)) == len(names)  # a weight is named again for its input scale

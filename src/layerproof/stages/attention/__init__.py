@@ -15,6 +15,7 @@ from layerproof.core.findings import NotChecked
 from layerproof.core.stages import Stage
 from layerproof.core.units import GB
 from layerproof.device.memory import free_cached_memory, vram_cap
+from layerproof.models.architecture import Architecture
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
@@ -58,9 +59,7 @@ class Heads:
 
     @classmethod
     def of_config(cls, config: dict[str, Any]) -> "Heads | None":
-        def number(*keys: str) -> int:
-            return next((value for key in keys if type(value := config.get(key)) is int and value > 0), 0)
-
+        number = Architecture(config).size
         count = number("num_attention_heads", "n_heads", "n_head")
         if unrotated := number("qk_nope_head_dim"):  # MLA, in the expanded form that prefill runs
             return cls._if_valid(count, count, unrotated + number("qk_rope_head_dim"), number("v_head_dim"))

@@ -99,9 +99,9 @@ def _without_echoes(faults: list[TensorFault], settings: Settings) -> list[Tenso
         is_error = (fault.severity or fault.rule.severity) == "error" == settings.rules.get(fault.rule.name, "error")
         if is_error and fault.rule.blame == "checkpoint":
             first.setdefault(fault.tensor, rank(fault))
-    return [
-        each for each in faults if each.rule.blame != "checkpoint" or rank(each) <= first.get(each.tensor, math.inf)
-    ]
+    said = (fault for fault in faults if fault.rule.blame == "checkpoint" and fault.tensor in first)
+    echoes = {fault for fault in said if rank(fault) > first[fault.tensor]}
+    return [fault for fault in faults if fault not in echoes]
 
 
 def _not_compared(plan: ProjectionsPlan, measured: Measurements) -> Iterator[NotChecked]:
