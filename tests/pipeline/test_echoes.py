@@ -8,6 +8,8 @@ from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from tests.support.checkpoints import CHECKPOINTS
 
+pytestmark = pytest.mark.slow
+
 UP, DOWN = "model.layers.1.mlp.up_proj", "model.layers.1.mlp.down_proj"
 
 
