@@ -38,6 +38,8 @@ def inspect(model: str, settings: Settings) -> Report:
 
 def check(model: str, settings: Settings) -> Report:
     """The checkpoint's own bytes, read from the original files."""
+    if set(settings.stages).isdisjoint(CHECK_STAGES):  # the config chooses among another command's stages
+        settings = settings.model_copy(update={"stages": list(CHECK_STAGES)})
     run = Run(CHECK_STAGES, settings)
     require_kernels(settings, CHECK_STAGES)
     start_loader()
