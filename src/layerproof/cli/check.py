@@ -27,6 +27,8 @@ def inspect(model: Model, *, flags: InspectFlags | None = None) -> int:
     """Check a checkpoint's headers, configs and scalar scales. A hub model is read in place, not downloaded."""
     from layerproof.pipeline import commands
 
-    settings = (flags or InspectFlags()).settings()
+    flags = flags or InspectFlags()
+    # A config shared with `validate` may name a source that is out of reach here.
+    settings = flags.settings().model_copy(update={"source": flags.overrides().get("source")})
     report = commands.inspect(model, settings)
     return show(report, keep(report, settings.out))
