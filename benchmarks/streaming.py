@@ -19,8 +19,8 @@ from benchmarks.streaming_models import PROMPTS, arguments, llama, random_checkp
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.core.units import GB
 from layerproof.device.memory import free_cached_memory, peak_memory
-from layerproof.streaming.forward import Generation, generate
-from layerproof.streaming.model import WINDOW_BYTES, StreamedModel
+from layerproof.streaming.greedy import Generation, generate
+from layerproof.streaming.model import READ_AHEAD_BYTES, StreamedModel
 from layerproof.streaming.plan import make_plan
 from layerproof.streaming.reference import Placement, load_reference
 from layerproof.streaming.skeleton import HFModel
@@ -45,9 +45,11 @@ class Bench:
         self._all_bytes = TOKENS * sum(tensor.length for tensor in shards.tensors.values())
         self.logits = self._generate(load_reference(self._plan, device, Placement.FULL)).logits
 
-    def ours(self, pinned_budget: int = 0, *, window: int = WINDOW_BYTES, count_pinning: bool = False) -> Timing:
+    def ours(
+        self, pinned_budget: int = 0, *, read_ahead: int = READ_AHEAD_BYTES, count_pinning: bool = False
+    ) -> Timing:
         plan = make_plan(self.shards, False)
-        with StreamedModel(plan, self.device, window=window, pinned_budget=pinned_budget) as streamed:
+        with StreamedModel(plan, self.device, read_ahead=read_ahead, pinned_budget=pinned_budget) as streamed:
             if not count_pinning:
                 self._generate(streamed.model, 1)
             before = streamed.loader.bytes_moved
@@ -86,7 +88,7 @@ def main() -> None:
         ("AirLLM after gc.freeze()", bf16, partial(bf16.airllm, freeze=True)),
         ("accelerate cpu_offload", bf16, bf16.offload),
         ("layerproof, page cache", bf16, bf16.ours),
-        ("layerproof, one weight at a time", bf16, partial(bf16.ours, window=0)),
+        ("layerproof, one weight at a time", bf16, partial(bf16.ours, read_ahead=0)),
         ("layerproof, pinned, with the time to pin", bf16, partial(bf16.ours, PINNED_BUDGET, count_pinning=True)),
         ("layerproof, once pinned", bf16, partial(bf16.ours, PINNED_BUDGET)),
         ("layerproof, NVFP4, page cache", nvfp4, nvfp4.ours),

@@ -15,7 +15,7 @@ from layerproof.streaming.plan import make_plan
 from tests.support.streaming import TINY, random_model, reconfigure, rewrite, torch_device
 
 EXPERTS = 12
-WINDOW = 400_000  # a batch is four experts' gate and up, or nine's down
+READ_AHEAD = 400_000  # a batch is four experts' gate and up, or nine's down
 ROUNDED = Emulation(fp4_activations=True, fp8_activations=True)
 
 
@@ -49,7 +49,7 @@ def emulated(checkpoint, device, emulation, *, in_batches):
     """The logits, the ranges by name, and how many matrices were observed one at a time."""
     ranges, singly = Ranges(), []
     observer = Observer(lambda *given: singly.append(ranges.add(*given)), ranges.add, ranges.add_each)
-    streamed = StreamedModel(make_plan(checkpoint, False, torch.float32), device, window=WINDOW, grouped=True)
+    streamed = StreamedModel(make_plan(checkpoint, False, torch.float32), device, read_ahead=READ_AHEAD, grouped=True)
     with streamed, Emulator(streamed, Quantisation(checkpoint)).applying(emulation, observer):
         streamed.batch_hook = streamed.batch_hook if in_batches else None
         logits = streamed(torch.arange(10, 250, device=device).view(2, -1)).logits

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -72,10 +71,10 @@ def test_the_cache_is_rounded_as_in_decoding_token_by_token(family, tmp_path):
     cache, layers = Fp8Cache(config=model.config), f"{model.base_model_prefix}.layers"
     with torch.no_grad():
         wanted = torch.cat([model(token, past_key_values=cache).logits[0] for token in WINDOWS[:, :-1].split(1, 1)])
+    unscaled, _ = served(folder, FP8_CACHE)
     scales = {f"{layers}.{n}.attn.{kind}_scale": value for n in (0, 1) for kind, value in (("k", 1e-3), ("v", 2e-3))}
     rewrite(folder, lambda tensors: tensors.update({name: torch.tensor(value) for name, value in scales.items()}))
     logits, emulator = served(folder, FP8_CACHE)
-    unscaled, _ = served(folder, replace(FP8_CACHE, stored_kv_scales=False))
     assert emulator.emulated_whole_cache
     assert (logits - wanted).norm() < 0.02 * (unscaled - wanted).norm()
 

@@ -22,7 +22,7 @@ STACK = "model.layers.0.mlp.experts.gate_up_proj"
 EXPERT_BYTES = 2 * 32 * 64 * 4  # of that stack, in fp32
 
 
-def window_for(experts):
+def read_ahead_for(experts):
     return int(experts * EXPERT_BYTES / BATCH_SHARE)
 
 
@@ -61,10 +61,12 @@ def logits_of(folder, device=CPU, **options):
 
 
 def test_batches_of_any_size_give_the_same_logits(folder, device):
-    one_by_one = logits_of(folder, torch_device(device), window=0)
-    for window in (window_for(1), window_for(5), window_for(100)):
-        assert torch.equal(logits_of(folder, torch_device(device), window=window), one_by_one)
-        torch.testing.assert_close(logits_of(folder, torch_device(device), window=window, grouped=True), one_by_one)
+    one_by_one = logits_of(folder, torch_device(device), read_ahead=0)
+    for read_ahead in (read_ahead_for(1), read_ahead_for(5), read_ahead_for(100)):
+        assert torch.equal(logits_of(folder, torch_device(device), read_ahead=read_ahead), one_by_one)
+        torch.testing.assert_close(
+            logits_of(folder, torch_device(device), read_ahead=read_ahead, grouped=True), one_by_one
+        )
     assert generation_of(folder, device).metrics.max_logit_difference == 0
 
 
@@ -110,7 +112,7 @@ def test_the_grouped_product_is_the_familys_own_loop(name):
 
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize(("fitting", "largest"), [(5, 5), (3, 1), (0, 1)])
-def test_no_more_is_decoded_at_once_than_the_window_allows(folder, fitting, largest, grouped, monkeypatch):
+def test_no_more_is_decoded_at_once_than_the_read_ahead_allows(folder, fitting, largest, grouped, monkeypatch):
     batches, make_experts, make = [], Binding.make_experts, Binding.make
 
     def spy(binding, numbers, loaded):
@@ -119,14 +121,14 @@ def test_no_more_is_decoded_at_once_than_the_window_allows(folder, fitting, larg
 
     monkeypatch.setattr(Binding, "make_experts", spy)
     monkeypatch.setattr(Binding, "make", lambda binding, loaded: None if binding.experts else make(binding, loaded))
-    logits_of(folder, window=window_for(fitting), grouped=grouped)
+    logits_of(folder, read_ahead=read_ahead_for(fitting), grouped=grouped)
     assert max(map(len, batches)) == largest
     assert [number for batch in batches for number in batch] == list(range(EXPERTS))
 
 
 def test_a_batch_is_one_read_and_the_routing_only_steers_it(folder, experts_read):
     binding = make_plan(open_folder(folder), False, torch.float32).bindings[STACK]
-    stack = ExpertStack(binding, WeightLoader(CPU), window_for(4), lambda tensor, *_: tensor, lambda batch: batch)
+    stack = ExpertStack(binding, WeightLoader(CPU), read_ahead_for(4), lambda tensor, *_: tensor, lambda batch: batch)
     stack.expect([1, 2, 5, 8, 13, 21, EXPERTS])  # some routers have a number that stands for no expert
     asked = [1, 2, 2, 3, 13, 21, 8]
     taken = [stack.expert(number) for number in asked]

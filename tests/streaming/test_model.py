@@ -9,7 +9,7 @@ from layerproof.checkpoint.opening import open_folder
 from layerproof.core import progress
 from layerproof.io.reader import Reader
 from layerproof.models.names import role_of
-from layerproof.streaming.forward import generate
+from layerproof.streaming.greedy import generate
 from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.plan import make_plan
 from layerproof.streaming.stock import StockModel
@@ -81,7 +81,7 @@ def test_only_the_routed_experts_are_read(name, reads):
     } - experts
 
 
-def test_without_a_window_no_decoded_weight_outlives_its_product():
+def test_without_reading_ahead_no_decoded_weight_outlives_its_product():
     made, most_alive = [], 0
 
     def weight_hook(tensor, binding, loaded):
@@ -91,20 +91,20 @@ def test_without_a_window_no_decoded_weight_outlives_its_product():
         most_alive = max(most_alive, sum(ref() is not None and ref().ndim == 2 for ref in made))
         return tensor
 
-    with streamed("qwen3-moe-ct", window=0) as model:
+    with streamed("qwen3-moe-ct", read_ahead=0) as model:
         model.weight_hook = weight_hook
         model(TOKEN)
     assert most_alive == 1
 
 
-@pytest.mark.parametrize("window", [1, 0])
-def test_the_next_layer_is_on_its_way_before_this_one_ends(window, reads):
+@pytest.mark.parametrize("read_ahead", [1, 0])
+def test_the_next_layer_is_on_its_way_before_this_one_ends(read_ahead, reads):
     layers_begun = set()
-    with streamed("llama-ct", window=window) as model:
+    with streamed("llama-ct", read_ahead=read_ahead) as model:
         mlp = model.model.get_submodule("model.layers.0.mlp")
         mlp.register_forward_hook(lambda *_: layers_begun.update(role_of(t.name).layer for r in reads for t in r))
         model(TOKEN)
-    assert (1 in layers_begun) == bool(window)
+    assert (1 in layers_begun) == bool(read_ahead)
 
 
 def test_only_the_tokens_rows_of_the_embedding_are_read(reads):
@@ -115,7 +115,7 @@ def test_only_the_tokens_rows_of_the_embedding_are_read(reads):
 
 def test_one_pass_over_the_weights_serves_every_prompt_and_shows_progress(reads):
     updates = []
-    with streamed("llama-ct", window=0) as model, progress.listening(updates.append):
+    with streamed("llama-ct", read_ahead=0) as model, progress.listening(updates.append):
         generate(model.model, CPU, [[70], [71, 72], [73, 74, 75]], 4, model.plan.layers, "streaming")
     assert sum(tensor.name == "model.layers.1.mlp.up_proj.weight_packed" for read in reads for tensor in read) == 4
     assert (updates[-1].done, updates[-1].total) == (8, 8)

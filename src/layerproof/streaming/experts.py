@@ -12,7 +12,7 @@ from layerproof.io.reader import Loaded
 from layerproof.streaming.binding import Binding
 from layerproof.streaming.prefetch import Prefetcher, TensorGroup, WeightLoader
 
-# Shares of the window, for each stack of a layer.
+# Shares of the model's `read_ahead`, for each stack of a layer.
 BATCH_SHARE = 1 / 5  # a batch once decoded; some layouts hold it three times over while it is put together
 AHEAD_SHARE = 1 / 5  # what is read ahead: enough to keep every thread of the reader busy
 MIN_BATCH = 4  # experts so large that fewer fit take longer to read than to launch
@@ -47,13 +47,13 @@ class ExpertStack:
     """One of a layer's stacks of experts, such as `gate_up_proj`. A batch of it is one read and one decoding."""
 
     def __init__(
-        self, binding: Binding, loader: WeightLoader, window: int, hand_over: WeightHook, hand_over_batch: BatchHook
+        self, binding: Binding, loader: WeightLoader, read_ahead: int, hand_over: WeightHook, hand_over_batch: BatchHook
     ) -> None:
         self._binding, self._hand_over, self._hand_over_batch = binding, hand_over, hand_over_batch
-        fitting = int(window * BATCH_SHARE) * len(binding.like) // max(binding.like.nbytes, 1)
+        fitting = int(read_ahead * BATCH_SHARE) * len(binding.like) // max(binding.like.nbytes, 1)
         self._batch_size = fitting if fitting >= MIN_BATCH else 1
         stored = max(self._batch_size * sum(tensor.length for tensor in binding.experts[0].tensors), 1)
-        self._ahead = max(int(window * AHEAD_SHARE) // stored, 1) if window else 0
+        self._ahead = max(int(read_ahead * AHEAD_SHARE) // stored, 1) if read_ahead else 0
         self._prefetcher = Prefetcher(loader)
         self._groups: dict[ExpertNumbers, TensorGroup] = {}
         self._coming: list[ExpertNumbers] = []

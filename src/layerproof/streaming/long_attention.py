@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers.integrations import sdpa_attention
@@ -18,16 +19,11 @@ _EAGER = "eager_attention_forward"
 @contextmanager
 def bounded_attention(model: HFModel) -> Iterator[None]:
     with ExitStack() as stack:
-
-        def replace(owner: object, name: str, value: object) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
         # In fp32 on a GPU, the only kernel that takes grouped queries is the one that holds every score.
-        replace(sdpa_attention, "use_gqa_in_sdpa", lambda *_, **__: False)
+        stack.enter_context(patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *_, **__: False))
         for code in {sys.modules[type(module).__module__] for module in model.modules()}:
             if eager := getattr(code, _EAGER, None):
-                replace(code, _EAGER, partial(_by_queries, eager))
+                stack.enter_context(patch.object(code, _EAGER, partial(_by_queries, eager)))
         yield
 
 

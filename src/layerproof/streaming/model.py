@@ -21,15 +21,15 @@ from layerproof.streaming.prefetch import Prefetcher, TensorGroup, WeightLoader
 from layerproof.streaming.skeleton import GROUPED_EXPERTS, HFModel, init_computed_tensors
 
 # Small layers are read further ahead than one, up to this much in all, or the reader's threads would stand idle.
-WINDOW_BYTES = 640 * 10**6
+READ_AHEAD_BYTES = 640 * 10**6
 MAX_LAYERS_HELD = 5
 
 
 class StreamedModel(AirLLMBaseModel):
     """Layers cross to the device packed, and each matrix is decoded for the one product that needs it.
 
-    The next layer loads while this one runs, and so do any more that fit in `window` bytes. With a window of 0 the
-    device holds one weight at a time.
+    The next layer loads while this one runs, and so do any more that fit in `read_ahead` bytes. With 0, the device
+    holds one weight at a time.
     With `grouped`, a layer of small experts runs as transformers' grouped product. That is much faster than the
     family's own loop over the experts, but it rounds otherwise and holds a token once for each of its experts.
     This takes over the plan's model, so a plan can be used only once.
@@ -40,7 +40,7 @@ class StreamedModel(AirLLMBaseModel):
         plan: LoadPlan,
         device: torch.device,
         *,
-        window: int = WINDOW_BYTES,
+        read_ahead: int = READ_AHEAD_BYTES,
         pinned_budget: int = 0,
         grouped: bool = False,
     ) -> None:
@@ -55,7 +55,7 @@ class StreamedModel(AirLLMBaseModel):
         self.loops = True  # whether the first layer follows the head, as in generation. If not, the head is kept.
         self.ran_grouped = False  # whether any layer has run as a grouped product
         self._ran: set[Binding] = set()
-        self._window, self._prefetcher = window, Prefetcher(self.loader)
+        self._read_ahead, self._prefetcher = read_ahead, Prefetcher(self.loader)
         self._layer_groups: list[TensorGroup] = []
         self._own_groups: dict[Binding, TensorGroup] = {}
         self._routed: dict[nn.Module, RoutedExperts] = {}
@@ -119,8 +119,8 @@ class StreamedModel(AirLLMBaseModel):
         coming = [self._layer_groups[(idx + ahead) % count] for ahead in range(min(MAX_LAYERS_HELD, max(count - 1, 2)))]
         if not self.loops:
             coming = self._layer_groups[min(idx, count - 1) :][:MAX_LAYERS_HELD]
-        fitting = sum(total <= self._window for total in accumulate(group.bytes for group in coming))
-        return coming[: max(fitting, 2)] if self._window else []
+        fitting = sum(total <= self._read_ahead for total in accumulate(group.bytes for group in coming))
+        return coming[: max(fitting, 2)] if self._read_ahead else []
 
     def move_layer_to_device(self, state_dict: list[TensorGroup]) -> None:
         self._prefetcher.hold(state_dict)
@@ -159,7 +159,7 @@ class StreamedModel(AirLLMBaseModel):
     def _stack(self, module: nn.Module, binding: Binding) -> ExpertStack:
         if module not in self._routed:
             self._routed[module] = RoutedExperts(module)
-        stack = ExpertStack(binding, self.loader, self._window, self._hand_over, self._hand_over_batch)
+        stack = ExpertStack(binding, self.loader, self._read_ahead, self._hand_over, self._hand_over_batch)
         self._routed[module].stacks.append(stack)
         return stack
 

@@ -12,6 +12,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.pytorch_utils import Conv1D
 
 from layerproof.checkpoint.description import CONFIG, Checkpoint
+from layerproof.core.errors import CannotRunError
 from layerproof.formats.declaration import BadDeclarationError
 from layerproof.formats.dialects import quantization_config, read_declaration
 from layerproof.formats.patterns import BadPatternError
@@ -21,6 +22,7 @@ from layerproof.models.names import SYNONYMS, module_of, role_of
 from layerproof.streaming.binding import Binding, Conversion, Part, Stacking
 from layerproof.streaming.skeleton import (
     CannotStreamError,
+    HFConfig,
     HFModel,
     Rope,
     build_skeleton,
@@ -61,6 +63,16 @@ class LoadPlan:
         return [*self.layers, *beside]
 
     @property
+    def text_config(self) -> HFConfig:
+        return self.model.config.get_text_config()
+
+    @property
+    def positions(self) -> int | None:
+        """The longest context that the config gives the model, if it gives one."""
+        positions = getattr(self.text_config, "max_position_embeddings", None)
+        return positions if positions and positions > 0 else None
+
+    @property
     def vocabulary(self) -> int:
         return int(self.model.get_input_embeddings().num_embeddings)
 
@@ -98,6 +110,19 @@ def make_plan(
     for name in names.wanted:
         if name not in plan.bindings and not any(re.search(pattern, name) for pattern in optional):
             plan.faults[name.removesuffix(".weight")] = MISSING
+    return plan
+
+
+def runnable_plan(
+    side: str, checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype | None, rope: Rope | None = None
+) -> LoadPlan:
+    """A plan with no faults. Otherwise raises CannotRunError, which names the `side`: "checkpoint" or "source"."""
+    try:
+        plan = make_plan(checkpoint, trust_remote_code, dtype, rope)
+    except CannotStreamError as error:
+        raise CannotRunError(f"the {side} cannot stream: {error}") from None
+    for name, fault in plan.faults.items():
+        raise CannotRunError(f"the {side} cannot be run: {name} {fault}")
     return plan
 
 

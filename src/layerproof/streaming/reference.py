@@ -5,16 +5,15 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
 from types import EllipsisType
 
 import accelerate
-import psutil
 import torch
 
 from layerproof.core import progress
 from layerproof.io.reader import Loaded, reader_for
 from layerproof.streaming.binding import Binding, Part, Stacking
+from layerproof.streaming.memory import free_host_bytes
 from layerproof.streaming.plan import LoadPlan
 from layerproof.streaming.skeleton import GROUPED_EXPERTS, HFModel, patched
 
@@ -22,10 +21,6 @@ from layerproof.streaming.skeleton import GROUPED_EXPERTS, HFModel, patched
 WORKING_BYTES_PER_ELEMENT = 10
 USABLE_SHARE = 0.8  # of free memory; the rest is left for activations, the KV cache and other processes
 READ_BYTES = 2**27  # small experts are read together, up to this much
-
-# A container's limit and use, under cgroups v2 and v1. psutil sees only the machine's.
-_CGROUP = Path("/sys/fs/cgroup")
-_CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
 
 
 class Placement(StrEnum):
@@ -51,19 +46,6 @@ def placements(plan: LoadPlan, device: torch.device) -> list[Placement]:
         Placement.OFFLOADED: fits_host and all(bytes_needed(plan, layer) <= room for layer in plan.layers),
     }
     return [placement for placement in Placement if fits[placement]]
-
-
-def free_host_bytes() -> int:
-    free = int(psutil.virtual_memory().available)
-    own = Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip() if _CGROUP.exists() else ""
-    for group in (Path(own), *Path(own).parents):
-        for limit, stat, used in _CGROUP_FILES:
-            try:
-                counters = dict(line.split() for line in (_CGROUP / group / stat).read_text().splitlines())
-                free = min(free, int((_CGROUP / group / limit).read_text()) - int(counters[used]))
-            except (OSError, ValueError, KeyError):  # no such controller, or the limit is "max"
-                continue
-    return free
 
 
 def load_reference(plan: LoadPlan, device: torch.device, placement: Placement, *, grouped: bool = False) -> HFModel:

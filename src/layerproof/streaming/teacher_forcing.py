@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from greenlet import GreenletExit, getcurrent, greenlet
@@ -13,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from layerproof.core import progress
 from layerproof.io.tensors import StoredTensor
-from layerproof.streaming.forward import ATTENTION
+from layerproof.streaming.greedy import ATTENTION
 from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.prefetch import PendingLoad, TensorGroup
 from layerproof.streaming.skeleton import hidden_state
@@ -48,7 +49,8 @@ class Predictions:
         """[rows, vocabulary], on the device. The model's own code runs, since families scale, cap or mask them."""
         device, self.streamed.loops = self.streamed.loader.device, False
         output = _DecoderOutput(last_hidden_state=self.hidden[None, rows].to(device))
-        with torch.no_grad(), self.context(), _replaced(_decoder(self.streamed), "forward", lambda *_, **__: output):
+        without_layers = patch.object(_decoder(self.streamed), "forward", lambda *_, **__: output)
+        with torch.no_grad(), self.context(), without_layers:
             any_token = torch.zeros(1, 1, dtype=torch.long, device=device)
             logits: torch.Tensor = self.streamed(input_ids=any_token, use_cache=False).logits
         return logits[0]
@@ -126,7 +128,7 @@ class _SharedLoads:
 def _taking_turns(streamed: StreamedModel, loads: _SharedLoads) -> Iterator[None]:
     streamed.loops = False
     with ExitStack() as stack:
-        stack.enter_context(_replaced(streamed.loader, "start", partial(loads.start, streamed.loader.start)))
+        stack.enter_context(patch.object(streamed.loader, "start", partial(loads.start, streamed.loader.start)))
         for number, path in enumerate(streamed.plan.layers):
             layer = streamed.model.get_submodule(path)
             stack.enter_context(layer.register_forward_pre_hook(partial(_enter, number), with_kwargs=True))
@@ -165,12 +167,3 @@ def _decoder(streamed: StreamedModel) -> Any:
 class _DecoderOutput(BaseModelOutputWithPast):
     def __getattr__(self, name: str) -> None:
         """Whatever else a family's decoder returns, such as router logits, is not there."""
-
-
-@contextmanager
-def _replaced(owner: object, method: str, other: Callable[..., object]) -> Iterator[None]:
-    setattr(owner, method, other)
-    try:
-        yield
-    finally:
-        delattr(owner, method)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from layerproof.stages.generation import check
-from layerproof.streaming import reference
+from layerproof.streaming import memory, reference
 from layerproof.streaming.binding import Binding
 from layerproof.streaming.reference import Placement
 from tests.support.checkpoints import CHECKPOINTS
@@ -33,8 +33,8 @@ def test_without_a_full_load_the_logits_must_still_be_finite(monkeypatch):
 def test_a_containers_limit_counts(monkeypatch, tmp_path):
     (tmp_path / "memory.max").write_text("5000\n")
     (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\n")
-    monkeypatch.setattr(reference, "_CGROUP", tmp_path)
-    assert reference.free_host_bytes() == 4000
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    assert memory.free_host_bytes() == 4000
 
 
 @pytest.mark.parametrize("name", ["llama-ct", "deepseek-v4-modelopt"])

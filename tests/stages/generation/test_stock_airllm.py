@@ -5,7 +5,7 @@ from layerproof.checkpoint.opening import open_folder
 from layerproof.stages.generation import refusal
 from layerproof.stages.generation.comparison import comparable_kl
 from layerproof.stages.generation.loading import reason_to_refuse
-from layerproof.streaming.forward import Generation
+from layerproof.streaming.greedy import Generation
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.streaming import generation_of, rules_of, short_settings
 

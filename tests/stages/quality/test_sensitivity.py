@@ -74,6 +74,6 @@ def test_no_weight_outlives_its_product(monkeypatch):
     for method in ("make", "make_experts"):
         monkeypatch.setattr(Binding, method, counting(getattr(Binding, method)))
     name = "qwen3-moe-modelopt"
-    assert total_share(CHECKPOINTS / name, streamed(source_of(name), window=0)) > 0
+    assert total_share(CHECKPOINTS / name, streamed(source_of(name), read_ahead=0)) > 0
     assert len(storages) > 60
     assert most <= 2

@@ -17,7 +17,7 @@ from layerproof.settings import Settings
 from layerproof.stages.generation import GenerationMetrics, comparison
 from layerproof.stages.generation.keys import reads_shards_twice
 from layerproof.stages.generation.loading import check_tensors, checked_plan, encode_prompts
-from layerproof.streaming.forward import Generation, generate
+from layerproof.streaming.greedy import Generation, generate
 from layerproof.streaming.memory import CappedRun, run_within_cap, unless_out_of_memory
 from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.plan import LoadPlan, make_plan
@@ -114,7 +114,12 @@ def _stream_within_cap(
 
 
 def _stream(
-    device: torch.device, shards: Checkpoint, prompts: list[list[int]], settings: Settings, grouped: bool, window: int
+    device: torch.device,
+    shards: Checkpoint,
+    prompts: list[list[int]],
+    settings: Settings,
+    grouped: bool,
+    read_ahead: int,
 ) -> Streamed:
     plan, options = make_plan(shards, settings.trust_remote_code), settings.generation
     inputs = device, prompts, options.max_new_tokens, plan.traced_modules
@@ -123,7 +128,7 @@ def _stream(
         with stock_model(shards, device, dtype, options.compression, settings.trust_remote_code) as stock:
             return Streamed(generate(stock.model, *inputs, "AirLLM as shipped"))
     budget = int(options.host_memory_gb * GB)
-    with StreamedModel(plan, device, window=window, pinned_budget=budget, grouped=grouped) as streamed:
+    with StreamedModel(plan, device, read_ahead=read_ahead, pinned_budget=budget, grouped=grouped) as streamed:
         generation = generate(streamed.model, *inputs, "streamed generation")
     speed = round(streamed.loader.bytes_moved / GB / generation.seconds, 3)
     return Streamed(generation, speed, streamed.weights_not_run(), streamed.ran_grouped)

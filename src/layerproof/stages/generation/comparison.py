@@ -9,7 +9,7 @@ from layerproof.core.findings import Finding, Rule
 from layerproof.settings.sections import GenerationSettings
 from layerproof.store.digests import digest
 from layerproof.streaming.divergence import kl_divergence
-from layerproof.streaming.forward import Generation
+from layerproof.streaming.greedy import Generation
 from layerproof.streaming.plan import LoadPlan
 from layerproof.streaming.tokens import Tokens
 

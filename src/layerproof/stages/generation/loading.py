@@ -47,9 +47,9 @@ def checked_plan(checkpoint: Checkpoint, settings: Settings) -> LoadPlan:
 def encode_prompts(plan: LoadPlan, tokens: Tokens, settings: GenerationSettings) -> list[list[int]]:
     """Rotary positions go on for ever. A table of learned ones ends, and on a GPU reading past it ends the context."""
     prompts = [tokens.start() + tokens.encode(prompt) or [0] for prompt in settings.prompts]
-    config, length = plan.model.config.get_text_config(), max(map(len, prompts)) + settings.max_new_tokens
-    longest = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
-    if longest and 0 < longest < length:
+    length = max(map(len, prompts)) + settings.max_new_tokens
+    longest = None if getattr(plan.text_config, "rope_parameters", None) else plan.positions
+    if longest and longest < length:
         raise CannotStreamError(
             f"a prompt and --max-new-tokens come to {length:,} tokens, and the model has {longest:,} positions"
         )
@@ -91,7 +91,7 @@ def check_tensors(plan: LoadPlan) -> Outcome:
 def _unexpected(plan: LoadPlan) -> list[str]:
     """The unused weights that no known reason explains."""
     expected = [_KV_CACHE, _COMPUTED, *(plan.model._keys_to_ignore_on_load_unexpected or ())]
-    config = plan.model.config.get_text_config()
+    config = plan.text_config
     drafts = range(len(plan.layers), len(plan.layers) + (getattr(config, "num_nextn_predict_layers", None) or 0))
     return [
         weight.name

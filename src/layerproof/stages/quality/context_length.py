@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from layerproof.core.errors import CannotRunError
@@ -11,6 +10,7 @@ from layerproof.settings.sections import QualitySettings
 from layerproof.stages.quality.passes import Measured, Models, NoRoomError
 from layerproof.stages.quality.text import CPU_CONTEXT, GPU_CONTEXT, MIN_TOKENS, SHORT_CONTEXT, cut_windows, read_text
 from layerproof.streaming.emulation import Emulation
+from layerproof.streaming.memory import free_host_bytes
 
 BYTES_PER_SCORE = 16  # eager attention holds about four fp32 copies of its scores
 SAMPLE_TOKENS, SAMPLE_CONTEXT = 768, 64
@@ -33,8 +33,7 @@ def measure_longest(models: Models, text: str, ways: list[Emulation]) -> Longest
     """Halves the context until it fits."""
     settings, (ids, start) = models.settings.quality, _encode(models, text)
     by_default = GPU_CONTEXT if models.device.type == "cuda" else CPU_CONTEXT
-    configs = (plan.model.config.get_text_config() for plan in (models.plan, models.source_plan) if plan)
-    own = [longest for config in configs if (longest := getattr(config, "max_position_embeddings", None) or 0) > 0]
+    own = [plan.positions for plan in (models.plan, models.source_plan) if plan and plan.positions]
     context = wanted = min([settings.context or by_default, *own])
     lacked_memory = False
     while True:
@@ -71,8 +70,8 @@ def _encode(models: Models, text: str) -> tuple[list[int], list[int]]:
 
 def _require_host_memory(models: Models, windows: torch.Tensor) -> None:
     """A GPU says when it is full. A host kills the process."""
-    config = models.plan.model.config.get_text_config()
+    config = models.plan.text_config
     if models.device.type == "cpu" and config._attn_implementation == "eager" and windows.shape[1] > CPU_CONTEXT + 1:
         scores = getattr(config, "num_attention_heads", 0) * windows.numel() * windows.shape[1]
-        if scores * BYTES_PER_SCORE > psutil.virtual_memory().available:
+        if scores * BYTES_PER_SCORE > free_host_bytes():
             raise NoRoomError("the host has too little free memory for this context")

@@ -3,8 +3,8 @@
 from layerproof.core.findings import Finding, Rule, Violation
 from layerproof.stages.quality.input_scales import MAX_OVERSHOOT
 from layerproof.stages.quality.ranges import RangeStats
+from layerproof.streaming.emulation.options import Rounding
 from layerproof.streaming.emulation.quantiser import LARGEST
-from layerproof.streaming.emulation.way import Rounding
 
 # Relative L2 errors of a layer's keys or values. Rounding to FP8 itself costs 0.03.
 NOTABLE_KV_ERROR = 0.1

@@ -56,7 +56,7 @@ def long_context_loss(models: Models, longest: Longest, scores: Mapping[Way, Sco
 
 def beyond_the_context(models: Models, context: int) -> list[NotChecked]:
     """A change that does nothing to the tokens that were measured may do so to later ones."""
-    longest = _positional(models.plan).get(LENGTH_KEY) or math.inf
+    longest = models.plan.positions or math.inf
     if context >= longest or not (keys := [key for key in _changes(models) if key != LENGTH_KEY]):
         return []
     what = f"what the change of {keys[0]:.60} from the source's does past {context:,} tokens"
@@ -167,7 +167,7 @@ def _exceeds(own: np.ndarray, control: np.ndarray, allowed: Callable[[float], fl
 
 
 def _positional(plan: LoadPlan) -> dict[str, Any]:
-    config = plan.model.config.get_text_config()
+    config = plan.text_config
     return dict(flattened({key: getattr(config, key, None) for key in POSITIONAL_KEYS}))
 
 

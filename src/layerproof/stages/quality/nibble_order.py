@@ -1,9 +1,10 @@
 """Are the nibbles swapped? No stored value says so, but the model then predicts better with them swapped back."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
@@ -54,19 +55,14 @@ def _suspects(plan: LoadPlan) -> dict[str, list[str]]:
     return suspects
 
 
-@contextmanager
-def _swapping(names: Collection[str], streamed: StreamedModel) -> Iterator[None]:
+def _swapping(names: Collection[str], streamed: StreamedModel) -> AbstractContextManager[object]:
     def decode_again(tensor: torch.Tensor, binding: Binding, loaded: Loaded) -> torch.Tensor:
         matrices = (matrix for part in binding.parts for matrix in part.weight.unstacked())
         if codes := [matrix.data for matrix in matrices if matrix.data and matrix.name in names]:
             return binding.make(_Swapped(loaded.buffer, loaded.places, loaded.scalars, loaded, codes))
         return tensor
 
-    streamed.weight_hook = decode_again if names else None
-    try:
-        yield
-    finally:
-        streamed.weight_hook = None
+    return patch.object(streamed, "weight_hook", decode_again if names else None)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from layerproof.formats.nvfp4.format import BLOCK, MAX_CODE, MIN_SCALE
+from layerproof.streaming.emulation.options import Rounding
 from layerproof.streaming.emulation.quantiser import FP8_DTYPES, LARGEST, Quantiser, scales_by_row
-from layerproof.streaming.emulation.way import Rounding
 
 
 @dataclass(frozen=True)

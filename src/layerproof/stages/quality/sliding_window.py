@@ -24,7 +24,7 @@ MAX_WINDOW_COST = 1.25
 
 def harmful_window(models: Models, longest: Longest) -> list[Finding]:
     """For a run with no source. Sparse attention is left out, since its window is a part of its design."""
-    window, context = getattr(models.plan.model.config.get_text_config(), "sliding_window", None), longest.context
+    window, context = getattr(models.plan.text_config, "sliding_window", None), longest.context
     if not (isinstance(window, int) and 0 < window <= context - MIN_TOKENS and caching_modules(models.plan)):
         return []
     [control] = models.scores_under(longest.windows, [partial(_widened, context)])

@@ -68,8 +68,7 @@ def _corpus(device: torch.device, shards: Checkpoint, count: int, settings: Sett
     text = read_text(settings.quality.model_copy(update={"tokens": max(count, GPU_CONTEXT)}))
     if not (ids := tokens.encode(text)):
         raise CannotRunError("the tokenizer makes no tokens of quality.text")
-    positions = getattr(plan.model.config.get_text_config(), "max_position_embeddings", None)
-    return Corpus(ids, tokens.start(), positions, count)
+    return Corpus(ids, tokens.start(), plan.positions, count)
 
 
 def _compare(

@@ -19,7 +19,7 @@ from layerproof.streaming.emulation import WEIGHTS_ONLY, Emulation, Emulator, Qu
 from layerproof.streaming.long_attention import bounded_attention
 from layerproof.streaming.memory import run_within_cap
 from layerproof.streaming.model import StreamedModel
-from layerproof.streaming.plan import make_plan
+from layerproof.streaming.plan import runnable_plan
 from layerproof.streaming.skeleton import Rope
 from layerproof.streaming.teacher_forcing import Pass, Predictions, teacher_forced
 
@@ -89,15 +89,13 @@ class Passes:
         self.made.append((setup, dtype, done.result))
         return done.result
 
-    def _run(self, setup: Setup, dtype: torch.dtype, window: int) -> _Kept:
-        plan = make_plan(setup.checkpoint, setup.trust_remote_code, dtype, setup.rope)
-        for name, fault in plan.faults.items():
-            raise CannotRunError(f"the checkpoint cannot be run: {name} {fault}")
+    def _run(self, setup: Setup, dtype: torch.dtype, read_ahead: int) -> _Kept:
+        plan = runnable_plan("checkpoint", setup.checkpoint, setup.trust_remote_code, dtype, setup.rope)
         if self.scores.highest_id >= plan.vocabulary:
             raise CannotRunError(f"{setup.checkpoint.id} has only {plan.vocabulary:,} token ids")
         is_slow = self._device.type == "cpu" and dtype == torch.bfloat16
         with (
-            StreamedModel(plan, self._device, window=window) as streamed,
+            StreamedModel(plan, self._device, read_ahead=read_ahead) as streamed,
             _Fp32Products() if is_slow else nullcontext(),
         ):
             emulator = Emulator(

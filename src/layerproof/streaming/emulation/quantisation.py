@@ -17,8 +17,8 @@ from layerproof.formats.weight import Dialect, Format, Weight
 from layerproof.io.scalars import read_scalars
 from layerproof.io.tensors import StoredTensor
 from layerproof.models.names import module_of, role_of
+from layerproof.streaming.emulation.options import Emulation, Rounding
 from layerproof.streaming.emulation.quantiser import Quantiser
-from layerproof.streaming.emulation.way import Emulation, Rounding
 
 FP8_CAPABILITY = (8, 9)  # on older GPUs Marlin decodes FP8 weights too, and the inputs stay as they are
 _KEY_SCALES = (".k_scale", ".kv_scale", ".k_proj.output_scale")
@@ -97,9 +97,9 @@ class Quantisation:
                 shared |= {each.name: kept for each in scaled if self.inputs[each.name].scale != kept.scale}
         return shared
 
-    def kv_quantisers(self, layer: str, rounding: Rounding, *, stored: bool) -> tuple[Quantiser, Quantiser]:
+    def kv_quantisers(self, layer: str, rounding: Rounding) -> tuple[Quantiser, Quantiser]:
         """For the keys and the values of a layer, as the checkpoint names it. Where one scale is stored, it is both."""
-        tensors = self._kv_scales.get(layer, []) if stored else []
+        tensors = self._kv_scales.get(layer, [])
         if not tensors:
             return Quantiser(f"{layer}.k_scale", rounding, 1.0), Quantiser(f"{layer}.v_scale", rounding, 1.0)
 

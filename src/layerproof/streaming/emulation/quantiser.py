@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from layerproof.formats.nvfp4.codec import round_activations
 from layerproof.formats.nvfp4.format import FULL_RANGE
-from layerproof.streaming.emulation.way import Rounding
+from layerproof.streaming.emulation.options import Rounding
 
 FP8_DTYPES = {Rounding.FP8: torch.float8_e4m3fn, Rounding.FP8_E5M2: torch.float8_e5m2}
 LARGEST = {Rounding.NVFP4: FULL_RANGE} | {rounding: torch.finfo(dtype).max for rounding, dtype in FP8_DTYPES.items()}

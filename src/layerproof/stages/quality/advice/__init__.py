@@ -88,13 +88,13 @@ def _advise(models: Models, windows: torch.Tensor, way: Emulation, before: Score
 def estimate_shares(models: Models, windows: torch.Tensor, way: Emulation) -> dict[ProjectionGroup, float]:
     """Each group's share of the mean KL divergence. The KV cache is not rounded, which would stop the gradients."""
 
-    def run(tokens: int, window: int) -> dict[ProjectionGroup, float]:
+    def run(tokens: int, read_ahead: int) -> dict[ProjectionGroup, float]:
         assert models.source is not None
         sample = windows[:: math.ceil(windows[:, 1:].numel() / tokens), : tokens + 1]
         plan = models.new_plan(models.source)
         groups = projection_groups(models.plan, plan)
         originals = {binding: original for group in groups for binding, original in group.originals.items()}
-        streamed = StreamedModel(plan, models.device, window=window)
+        streamed = StreamedModel(plan, models.device, read_ahead=read_ahead)
         with streamed, Emulator(streamed, models.quantisation).applying(replace(way, kv_cache=None)):
             shares = kl_shares(streamed, sample, originals)
         return {group: sum(shares[binding] for binding in group.originals) for group in groups}

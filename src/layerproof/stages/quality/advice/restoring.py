@@ -18,10 +18,10 @@ def restored_scores(models: Models, windows: torch.Tensor, way: Emulation, group
     originals = {binding: original for group in groups for binding, original in group.originals.items()}
     quantisation = Quantisation(models.shards, {part.weight.name for binding in originals for part in binding.parts})
 
-    def make_pass(window: int) -> Pass:
+    def make_pass(read_ahead: int) -> Pass:
         plan = models.new_plan(models.shards)
         plan.bindings |= {binding.target: original for binding, original in originals.items()}
-        streamed = StreamedModel(plan, models.device, window=window, grouped=True)
+        streamed = StreamedModel(plan, models.device, read_ahead=read_ahead, grouped=True)
         return Pass(streamed, windows, partial(Emulator(streamed, quantisation).applying, way))
 
     return models.scores_of(windows, make_pass, "quality: restored")

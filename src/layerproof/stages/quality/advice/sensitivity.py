@@ -18,13 +18,11 @@ from torch.utils.checkpoint import checkpoint
 from layerproof.core import progress
 from layerproof.io.reader import Loaded
 from layerproof.streaming.binding import Binding
-from layerproof.streaming.emulation.inputs import INPUT_INDEX
+from layerproof.streaming.hooked_weight import HookedWeight, Multiply
 from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.prefetch import TensorGroup
 
 _ROWS_AT_ONCE = 128  # of fp32 probabilities over a vocabulary of up to 260,000
-
-Multiply = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of an input and a weight
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,10 @@ class _Probe:
     quantised: Binding | None  # None for a weight that is not ranked
     costs: dict[Binding, torch.Tensor]  # summed over the tokens, by `quantised`
 
-    def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> "_Probe":
-        return replace(self, read=lambda binding: view(self.read(binding)))
+    def product(self, x: torch.Tensor, weight: HookedWeight, multiply: Multiply) -> torch.Tensor:
+        view = weight.same_view
+        output: torch.Tensor = _Product.apply(x, weight, multiply, replace(self, read=lambda one: view(self.read(one))))
+        return output
 
 
 def kl_shares(
@@ -64,7 +64,7 @@ def kl_shares(
     def probe(tensor: torch.Tensor, binding: Binding, _: Loaded) -> torch.Tensor:
         if tensor.ndim < 2 or not torch.is_grad_enabled():
             return tensor
-        return _ProbedWeight.of(tensor, _Probe(read, binding, quantised.get(binding), costs))
+        return HookedWeight.of(tensor, _Probe(read, binding, quantised.get(binding), costs).product)
 
     source.weight_hook, source.loops = probe, False
     with (
@@ -109,44 +109,17 @@ def _fisher_noise(logits: torch.Tensor) -> torch.Tensor:
     return noise.view_as(logits)
 
 
-class _ProbedWeight(torch.Tensor):
-    """A weight whose products go through `_Product`, in whichever way the model's code multiplies by it."""
-
-    probe: _Probe
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor, probe: _Probe) -> "_ProbedWeight":
-        weight = tensor.as_subclass(cls)
-        weight.probe = probe
-        return weight
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, at = kwargs or {}, INPUT_INDEX.get(function)
-        with torch._C.DisableTorchFunctionSubclass():
-            if at is not None and isinstance(weight := args[at + 1], cls):
-                before, after = args[:at], args[at + 2 :]
-                return _Product.apply(args[at], weight, lambda x, w: function(*before, x, w, *after, **kwargs))
-            result = function(*args, **kwargs)
-            if not (args and isinstance(args[0], cls) and type(result) is torch.Tensor):
-                return result
-            if result.untyped_storage().data_ptr() != args[0].untyped_storage().data_ptr():  # it is no view
-                return result
-        rest = args[1:]
-        return cls.of(result, args[0].probe.viewed(lambda tensor: function(tensor, *rest, **kwargs)))
-
-
 class _Product(torch.autograd.Function):
     """Reads its weight again to go back, and then also the quantised one, to see what error that would have made."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: _ProbedWeight, multiply: Multiply) -> torch.Tensor:
-        ctx.probe, ctx.multiply = weight.probe, multiply
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, multiply: Multiply, probe: _Probe) -> torch.Tensor:
+        ctx.probe, ctx.multiply = probe, multiply
         ctx.save_for_backward(x)
         return multiply(x, weight).clone()  # the model may change it in place, which autograd forbids of a view
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         probe, x = ctx.probe, ctx.saved_tensors[0].detach().requires_grad_()
         with torch.enable_grad():
             exact = ctx.multiply(x, probe.read(probe.original))
@@ -154,7 +127,7 @@ class _Product(torch.autograd.Function):
         if (quantised := probe.quantised) is not None:
             error = ctx.multiply(x, probe.read(quantised)).float() - exact.float()
             probe.costs[quantised] = probe.costs.get(quantised, 0) + _squared_sum(gradient.float() * error)
-        return onward, None, None
+        return onward, None, None, None
 
 
 def _squared_sum(effects: torch.Tensor) -> torch.Tensor:

@@ -19,8 +19,7 @@ class Emulation:
     # Each of these two rounds the inputs of the layers that declare it, with a stored or a dynamic scale as declared.
     fp4_activations: bool = False
     fp8_activations: bool = False
-    kv_cache: Rounding | None = None  # None leaves it in the model's dtype
-    stored_kv_scales: bool = True  # if not, or where there are none, they are 1.0
+    kv_cache: Rounding | None = None  # under the stored scales, or else 1.0; None leaves it in the model's dtype
     shared_scales: bool = False  # a fused group runs under the largest of its stored global and input scales
     shared_expert_scales: bool = False  # a routed expert's up_proj is decoded under its gate_proj's global scale
 
@@ -31,10 +30,9 @@ class Emulation:
     def __str__(self) -> str:
         """Reads on from "with"."""
         activations = " and ".join(["NVFP4"] * self.fp4_activations + ["FP8"] * self.fp8_activations)
-        unscaled = "" if self.stored_kv_scales else " whose scales are 1.0"
         parts = (
             activations and f"{activations} activations",
-            self.kv_cache and f"an {self.kv_cache} KV cache{unscaled}",
+            self.kv_cache and f"an {self.kv_cache} KV cache",
             (self.shared_scales or self.shared_expert_scales) and "one scale for each fused group",
         )
         return ", ".join(part for part in parts if part) or "weights only"
