@@ -54,8 +54,8 @@ def generation_of(folder, device="cpu", **settings):
     return evaluate_generation(torch_device(device), *sharded(folder), short_settings(**settings))
 
 
-def quality_of(folder, source, device="cpu", max_vram_gb=None, targets=(), **quality):
-    settings = Settings(quality={"tokens": 256} | quality, max_vram_gb=max_vram_gb, targets=targets)
+def quality_of(folder, source, device="cpu", max_vram_gb=None, targets=(), rules=None, **quality):
+    settings = Settings(quality={"tokens": 256} | quality, max_vram_gb=max_vram_gb, targets=targets, rules=rules or {})
     text = read_text(settings.quality)
     return evaluate_quality(
         torch_device(device), open_folder(folder), source and open_folder(source), text, area("results"), settings

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from layerproof.checkpoint.opening import open_folder
+from layerproof.device.worker import Worker
 from layerproof.stages.generation import refusal
 from layerproof.stages.generation.comparison import comparable_kl
 from layerproof.stages.generation.loading import reason_to_refuse
@@ -24,6 +25,12 @@ def test_what_it_would_get_wrong_is_refused(name, said):
 
 def test_compression_is_refused_on_a_cpu():
     assert "needs a GPU" in refusal(open_folder(LLAMA), short_settings(compression="4bit", device="cpu"))
+
+
+def test_a_run_that_leaves_generation_out_is_not_refused_for_its_settings(monkeypatch):
+    monkeypatch.setattr(Worker, "call", lambda _, function, *arguments, **__: function(torch.device("cpu"), *arguments))
+    settings = short_settings(compression="4bit", device="cpu", stages=["quality"])
+    assert refusal(open_folder(CHECKPOINTS / "llama-ct"), settings) is None
 
 
 def test_closeness_is_judged_only_while_both_runs_have_seen_the_same_text():

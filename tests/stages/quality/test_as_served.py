@@ -75,7 +75,7 @@ def test_a_stored_fp8_input_scale_is_held_against_its_inputs(tmp_path):
 @pytest.mark.parametrize(("factor", "rule"), [(0.01, "kv-scale-too-small"), (100, "kv-scale-too-large")])
 def test_kv_scales_that_are_100_times_off_are_named(factor, rule, source, tmp_path, device):
     outcome = quality_of(with_kv_scales(tmp_path, lambda scale: scale * factor, "k_scale"), source, device)
-    finding = outcome.findings[0]
+    [finding] = outcome.findings
     assert (finding.rule, finding.severity, finding.count) == (rule, "error", 2)
     assert all(name.endswith("k_proj.k_scale") for name in finding.tensors)
     assert "an error of 0%" not in finding.message

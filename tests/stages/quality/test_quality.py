@@ -10,7 +10,7 @@ from layerproof.device.worker import Worker
 from layerproof.settings import Settings
 from layerproof.settings.sections import QualitySettings
 from layerproof.stages.quality import check_quality
-from layerproof.stages.quality.content import with_all_digests
+from layerproof.stages.quality.fingerprints import with_all_digests
 from layerproof.stages.quality.text import cut_windows, read_text
 from tests.support.checkpoints import CHECKPOINTS, QUANTISED, copy_of, source_of
 from tests.support.streaming import TINY, quality_of, random_model, reconfigure, rewrite, rules_of, sharded
@@ -52,7 +52,7 @@ def test_a_ruined_model_fails(name, tmp_path):
         tensors |= {key: codes << 4 | codes >> 4 for key, codes in tensors.items() if codes.dtype == torch.uint8}
 
     outcome = quality_of(rewrite(copy_of(name, tmp_path), swap_nibbles), source_of(name))
-    assert "quality-loss" in rules_of(outcome), outcome.metrics
+    assert rules_of(outcome) == ["quality-loss"], outcome.metrics
 
 
 def test_a_layers_own_error_is_told_from_what_it_inherits(tmp_path):
@@ -109,7 +109,7 @@ def test_a_users_limits_bind():
 )
 def test_a_bad_input_scale_is_named(name, tensor, factor, rule, tmp_path, device):
     outcome = quality_of(scaled(name, tmp_path, tensor, factor), source_of(name), device)
-    [finding] = [finding for finding in outcome.findings if finding.rule != "quality-loss"]
+    [finding] = outcome.findings
     assert (finding.rule, finding.severity, finding.tensors) == (rule, "error", [tensor.rpartition(".")[0]])
     assert outcome.metrics.as_tree()["inputs_clipped" if rule.endswith("small") else "inputs_flushed"] > 0
     assert outcome.metrics.mean_kl < 0.02  # Hopper would not notice

@@ -9,12 +9,13 @@ import torch
 
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.core.records import FiniteOrNull, Metrics, Record
-from layerproof.core.stages import Stage
+from layerproof.core.stages import Stage, Work
 from layerproof.device.inventory import devices
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
-from layerproof.stages.generation.keys import generation_key, is_lasting, refusal_key
+from layerproof.stages.generation.keys import generation_inputs, is_lasting, refusal_key
+from layerproof.stages.keeping import kept_outcome
 from layerproof.store.cache import cached
 from layerproof.streaming.watchdog import call_with_watchdog
 
@@ -46,13 +47,10 @@ def run(context: Context) -> tuple[Outcome, Context]:
     checkpoint, shards, settings = context.checkpoint, context.shards, context.settings
     assert checkpoint is not None and shards is not None
     generate = partial(check_generation, checkpoint, shards, settings)
-    if (key := generation_key(checkpoint, shards, settings)) is None:
+    if (depends_on := generation_inputs(checkpoint, shards, settings)) is None:
         return generate(), context
     kind: type[Outcome] = _KeptOutcome
-    outcome, reused = cached(key, kind, generate, keep=partial(is_lasting, checkpoint))
-    if reused:
-        outcome = Outcome(**dict(outcome) | {"metrics": outcome.metrics.model_copy(update={"reused": True})})
-    return outcome, context
+    return kept_outcome(depends_on, settings, kind, generate, partial(is_lasting, checkpoint)), context
 
 
 def refusal(checkpoint: Checkpoint, settings: Settings) -> str | None:
@@ -60,9 +58,9 @@ def refusal(checkpoint: Checkpoint, settings: Settings) -> str | None:
 
     The worker that will stream it is asked, so that only one process imports transformers. A refusal is not kept.
     """
-    if settings.generation.compression and not devices(settings.device)[0].is_cuda:
+    stage = next((each for each in Stage if each.work is Work.MODEL and each in settings.stages), Stage.GENERATION)
+    if stage is Stage.GENERATION and settings.generation.compression and not devices(settings.device)[0].is_cuda:
         return "--compression needs a GPU, as AirLLM compresses there"
-    stage = Stage.GENERATION if Stage.GENERATION in settings.stages else Stage.QUALITY  # the first that will stream
     timeout = f"{stage}.timeout_seconds", getattr(settings, stage).timeout_seconds
 
     def ask() -> _Answer:

@@ -1,7 +1,4 @@
-"""What the stage's answers depend on, and which of them may be kept for a later run.
-
-Nothing is kept with --trust-remote-code: a checkpoint's own code can depend on anything.
-"""
+"""What the stage's answers depend on, and which of them may be kept for a later run."""
 
 import math
 
@@ -22,29 +19,27 @@ DECODED_BYTES = 2  # of an element, at the least
 
 
 def refusal_key(checkpoint: Checkpoint, settings: Settings) -> str | None:
+    """None with --trust-remote-code, as for any kept outcome."""
     if settings.trust_remote_code:
         return None
     tensors = ascii([(tensor.name, tensor.dtype, tensor.shape) for tensor in checkpoint.tensors.values()])
     files = ascii([(name, file_digest(checkpoint.files, name)) for name in companions(checkpoint.files.sizes)])
-    return cache_key("refusal", tensors, files, Stage.GENERATION in settings.stages, *_common(checkpoint, settings))
+    generates = Stage.GENERATION in settings.stages
+    return cache_key("refusal", tensors, files, generates, _options(checkpoint, settings), surroundings())
 
 
-def generation_key(checkpoint: Checkpoint, shards: Checkpoint, settings: Settings) -> str | None:
-    """None also if the weights have not been hashed."""
+def generation_inputs(checkpoint: Checkpoint, shards: Checkpoint, settings: Settings) -> list[object] | None:
+    """None if the weights have not been hashed."""
     contents = [identity(each).fingerprint for each in (checkpoint, shards)]
-    if settings.trust_remote_code or not all(contents) or shards.damage:
+    if not all(contents) or shards.damage:
         return None
-    found = devices(settings.device)
-    machine = sorted({device.kind for device in found}), found[0].is_cuda and why_no_ring() is None, _host_bytes()
-    run = settings.max_vram_gb, reads_shards_twice(checkpoint, shards)
-    return cache_key("generation", contents, machine, run, *_common(checkpoint, settings))
+    machine = devices(settings.device)[0].is_cuda and why_no_ring() is None, _host_bytes()
+    return [Stage.GENERATION, contents, machine, reads_shards_twice(checkpoint, shards), _options(checkpoint, settings)]
 
 
 def is_lasting(checkpoint: Checkpoint, outcome: Outcome) -> bool:
     """Only a pass is, and not one that lacks its full load just because the memory was in use."""
     if outcome.unfinished or any(finding.severity == "error" for finding in outcome.findings):
-        return False
-    if any(finding.other_tensors for finding in outcome.findings):  # which JSON leaves out
         return False
     decoded = DECODED_BYTES * sum(math.prod(weight.shape) for weight in checkpoint.weights.values())
     return "reference" in outcome.metrics.as_tree() or decoded > _host_bytes()
@@ -56,9 +51,8 @@ def reads_shards_twice(checkpoint: Checkpoint, shards: Checkpoint) -> bool:
     return any(tensor.file in files for tensor in checkpoint.tensors.values())
 
 
-def _common(checkpoint: Checkpoint, settings: Settings) -> list[object]:
-    options = ascii(settings.generation.model_dump(exclude={"timeout_seconds"}))
-    return [options, checkpoint.foreign_dialect, surroundings()]
+def _options(checkpoint: Checkpoint, settings: Settings) -> list[object]:
+    return [ascii(settings.generation.model_dump(exclude={"timeout_seconds"})), checkpoint.foreign_dialect]
 
 
 def _host_bytes() -> int:

@@ -39,7 +39,8 @@ def checked_plan(checkpoint: Checkpoint, settings: Settings) -> LoadPlan:
             f"its names are not those that transformers knows: {type(plan.model).__name__} needs {absent[0]} "
             f"and has no place for {unexpected[0]}"
         )
-    if settings.generation.uses_stock_airllm and (reason := stock_refusal(plan, settings.generation.compression)):
+    uses_stock = Stage.GENERATION in settings.stages and settings.generation.uses_stock_airllm
+    if uses_stock and (reason := stock_refusal(plan, settings.generation.compression)):
         raise CannotStreamError(reason)
     return plan
 

@@ -17,7 +17,7 @@ SAMPLE_TOKENS, SAMPLE_CONTEXT = 768, 64
 
 
 @dataclass(frozen=True)
-class Longest:
+class LongestContext:
     windows: torch.Tensor
     start: list[int]  # what the tokenizer puts before each
     measured: Measured
@@ -29,7 +29,7 @@ class Longest:
         return self.windows.shape[1] - 1
 
 
-def measure_longest(models: Models, text: str, ways: list[Emulation]) -> Longest:
+def measure_longest(models: Models, text: str, ways: list[Emulation]) -> LongestContext:
     """Halves the context until it fits."""
     settings, (ids, start) = models.settings.quality, _encode(models, text)
     by_default = GPU_CONTEXT if models.device.type == "cuda" else CPU_CONTEXT
@@ -52,10 +52,10 @@ def measure_longest(models: Models, text: str, ways: list[Emulation]) -> Longest
         cause = "quality.tokens allows no more" if context == settings.tokens else "the text is no longer"
         why = f"there is no room for more on {models.device} (see --max-vram-gb)" if lacked_memory else cause
         not_checked.append(NotChecked(what=f"quality past {context:,} tokens of context", why=why))
-    return Longest(windows, start, measured, lacked_memory, not_checked)
+    return LongestContext(windows, start, measured, lacked_memory, not_checked)
 
 
-def sample_windows(models: Models, longest: Longest) -> torch.Tensor:
+def sample_windows(models: Models, longest: LongestContext) -> torch.Tensor:
     """A few short windows of the built-in text, which any trained model can predict whatever `quality.text` is."""
     ids, start = _encode(models, read_text(QualitySettings(tokens=SAMPLE_TOKENS)))
     return torch.tensor(cut_windows(ids[:SAMPLE_TOKENS], start, None, min(longest.context, SAMPLE_CONTEXT)))

@@ -6,6 +6,8 @@ from layerproof.report.details import LayerDrift
 from layerproof.stages.quality.source_pass import SourcePass
 
 TOKENS = 1024  # the source's hidden states are kept on disk for each of these, at every layer
+# A quantised embedding is 0.1 from its source's, and one with a rotation folded in is 1.4.
+SAME_BASIS_ERROR = 0.5
 
 
 def first_tokens(hidden: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
@@ -27,12 +29,20 @@ class Drift:
         self._source, self._windows = source, windows
         self._own: list[float] = []
         self._accumulated: list[float] = []
-        self.embedding_error = 0.0  # of the first layer's input
+        self._embedding_error = 0.0  # of the first layer's input
+
+    @property
+    def is_in_another_basis(self) -> bool:
+        """As when a rotation is folded into the weights. The layers' errors then mean nothing."""
+        return self._embedding_error > SAME_BASIS_ERROR
+
+    def stays_within(self, limit: float) -> bool:
+        return all(error <= limit for error in (*self._own, *self._accumulated))
 
     def from_source(self, layer: int, hidden: torch.Tensor) -> torch.Tensor:
         """Later tokens stay, since some kinds of RoPE depend on the length. The first cannot see them."""
         if layer == 0:
-            self.embedding_error = self._error(0, hidden)
+            self._embedding_error = self._error(0, hidden)
         hidden = hidden.clone()
         first_tokens(hidden, self._windows).copy_(self._source.load(f"hidden.{layer}"))
         return hidden

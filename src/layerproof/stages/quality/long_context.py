@@ -12,7 +12,7 @@ from layerproof.checkpoint.description import CONFIG
 from layerproof.core.errors import CannotRunError
 from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.models.config_keys import flattened
-from layerproof.stages.quality.context_length import Longest
+from layerproof.stages.quality.context_length import LongestContext
 from layerproof.stages.quality.passes import Models, NoRoomError, has_length_dependent_rope
 from layerproof.stages.quality.positions import Span, spans_of
 from layerproof.stages.quality.text import SHORT_CONTEXT
@@ -49,7 +49,7 @@ LONG_CONTEXT_LOSS = Rule(
 )
 
 
-def long_context_loss(models: Models, longest: Longest, scores: Mapping[Way, Scores]) -> list[Finding]:
+def long_context_loss(models: Models, longest: LongestContext, scores: Mapping[Way, Scores]) -> list[Finding]:
     """Runs a further pass only where there is something to explain."""
     return _changed_config(models, longest) or _growth(models, longest, scores)
 
@@ -73,7 +73,7 @@ def _changes(models: Models) -> dict[str, str]:
     }
 
 
-def _changed_config(models: Models, longest: Longest) -> list[Finding]:
+def _changed_config(models: Models, longest: LongestContext) -> list[Finding]:
     """The control is the checkpoint's own weights under the source's config."""
     changes = _changes(models)
     if not changes or models.source is None or models.source.params or models.shards.params:
@@ -104,7 +104,7 @@ def _with_config_cost(kl: float) -> float:
     return max(MAX_CONFIG_COST * kl, ROUNDING_KL)
 
 
-def _growth(models: Models, longest: Longest, scores: Mapping[Way, Scores]) -> list[Finding]:
+def _growth(models: Models, longest: LongestContext, scores: Mapping[Way, Scores]) -> list[Finding]:
     """The control is the same tokens, cut into short windows. Without a source, the loss stands in for the KL."""
     context, max_kl = longest.context, models.settings.quality.max_kl
     figure: Callable[[Scores], np.ndarray] = (lambda each: each.kl) if models.source else (lambda each: each.loss)
@@ -152,7 +152,7 @@ def _suspect_keys(plan: LoadPlan, span: Span) -> list[str]:
     return [f"{key:.60} is {_shown(keys[key])}" for key in named]
 
 
-def _short_windows(longest: Longest, span: Span) -> tuple[Span, torch.Tensor]:
+def _short_windows(longest: LongestContext, span: Span) -> tuple[Span, torch.Tensor]:
     """As much of the span as whole windows cover, and those windows. They predict the same tokens, in order."""
     length = min(SHORT_CONTEXT, span.stop - span.start)
     span = span._replace(stop=span.stop - (span.stop - span.start) % length)

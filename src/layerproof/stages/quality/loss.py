@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,12 @@ from layerproof.stages.quality.ways import Way
 from layerproof.streaming.divergence import Estimate, Scores, mean_of
 from layerproof.streaming.emulation import WEIGHTS_ONLY
 
+
+class Loss(NamedTuple):
+    findings: list[Finding]  # one or none
+    in_weights: bool = False  # the weights alone show it, so no input or KV scale is its cause
+
+
 QUALITY_LOSS = Rule(
     "quality-loss",
     summary="The model's predictions, or one layer's outputs, are too far from its source's.",
@@ -21,12 +28,12 @@ QUALITY_LOSS = Rule(
 )
 
 
-def quality_loss(scores: Mapping[Way, Scores], worst_layers: list[str], limits: QualitySettings) -> list[Finding]:
+def quality_loss(scores: Mapping[Way, Scores], worst_layers: list[str], limits: QualitySettings) -> Loss:
     """For the first way that is judged and breaks a limit."""
     broken = {way: breach for way, its_scores in scores.items() if (breach := _breach(its_scores, limits))}
     way = next((way for way in broken if way.judged), None)
     if way is None:
-        return []
+        return Loss([])
     message = (
         f"{way}, the mean KL divergence from the source is {scores[way].kl.mean():.3g} nats, and the first choice is "
         f"the source's at {scores[way].agrees.mean():.0%} of tokens."
@@ -34,8 +41,8 @@ def quality_loss(scores: Mapping[Way, Scores], worst_layers: list[str], limits: 
     measured, limit = broken[way]
     if any(each.emulation == WEIGHTS_ONLY for each in broken):
         message += f" The layers that add most error: {', '.join(worst_layers)}."
-        return [QUALITY_LOSS.at(message, worst_layers, count=1, measured=measured, limit=limit)]
-    return [QUALITY_LOSS.at(message, measured=measured, limit=limit, hint=_mend_the_scales(way))]
+        return Loss([QUALITY_LOSS.at(message, worst_layers, count=1, measured=measured, limit=limit)], in_weights=True)
+    return Loss([QUALITY_LOSS.at(message, measured=measured, limit=limit, hint=_mend_the_scales(way))])
 
 
 def _breach(scores: Scores, limits: QualitySettings) -> tuple[float | None, float] | None:
@@ -60,9 +67,9 @@ def ruined_layers(own_errors: Mapping[str, float], limit: float) -> list[Finding
 def _mend_the_scales(way: Way) -> str:
     emulation = way.emulation
     if emulation.shared_scales or emulation.shared_expert_scales:
-        return "The weights are sound. Export again with fused scales shared."
+        return "Export again with one scale for each fused group. Under their own scales, the weights pass."
     kinds = ["input"] * (emulation.fp4_activations or emulation.fp8_activations) + ["KV"] * bool(emulation.kv_cache)
-    return f"The weights are sound. Calibrate the {' and '.join(kinds)} scales again, or serve the weights alone."
+    return f"Calibrate the {' and '.join(kinds)} scales again, or serve the weights alone, which pass."
 
 
 CLEAR_BY = 3.0  # standard errors
@@ -86,14 +93,14 @@ def baseline_loss(windows: torch.Tensor, vocabulary: int) -> float:
     return max(float(-(shares * np.log(shares)).sum()), math.log(vocabulary) / 2)
 
 
-def predicts_nothing(scores: Mapping[Way, Scores], baseline: float, context: int) -> list[Finding]:
+def predicts_nothing(scores: Mapping[Way, Scores], baseline: float, context: int) -> Loss:
     """Judged where the model does best, since many are lost in a long context. A near miss is a warning."""
     best = {way: _at_its_best(its_scores.loss, context) for way, its_scores in scores.items()}
     useless = [way for way, loss in best.items() if not loss.value < baseline]
     clearly = [way for way in useless if not best[way].value - CLEAR_BY * best[way].error < baseline]
     way = next((way for way in (*clearly, *useless) if way.judged), None)
     if way is None:
-        return []
+        return Loss([])
     perplexity, limit = perplexity_of(scores[way].loss), math.exp(baseline)
     finding = PREDICTS_NOTHING.at(
         f"{way}, the perplexity is {perplexity:,.1f}, where guessing by each token's frequency gives {limit:,.1f}.",
@@ -102,7 +109,7 @@ def predicts_nothing(scores: Mapping[Way, Scores], baseline: float, context: int
         severity="error" if way in clearly else "warning",
         hint=None if useless[0].emulation == WEIGHTS_ONLY else _mend_the_scales(way),
     )
-    return [finding]
+    return Loss([finding], in_weights=any(each.emulation == WEIGHTS_ONLY for each in (way, *clearly)))
 
 
 def _at_its_best(loss: np.ndarray, context: int) -> Estimate:

@@ -12,8 +12,8 @@ from layerproof.checkpoint.description import Checkpoint
 from layerproof.core.errors import CannotRunError
 from layerproof.core.units import GB
 from layerproof.settings import Settings
-from layerproof.stages.quality.content import content_of, with_all_digests
 from layerproof.stages.quality.drift import Drift, first_tokens, first_windows
+from layerproof.stages.quality.fingerprints import fingerprint_of, with_all_digests
 from layerproof.stages.quality.ranges import Ranges, RangeStats
 from layerproof.stages.quality.source_pass import SourcePass, kept_pass
 from layerproof.stages.quality.text import SHORT_CONTEXT
@@ -180,7 +180,7 @@ class Models:
         if (source := self.source) is None:
             return None
         kind = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
-        key = partial(cache_key, content_of(source), windows.tolist(), kind, str(self.dtype))
+        key = partial(cache_key, fingerprint_of(source), windows.tolist(), kind, str(self.dtype))
 
         def run(read_ahead: int) -> SourcePass:
             return kept_pass(

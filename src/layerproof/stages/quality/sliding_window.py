@@ -7,7 +7,7 @@ from functools import partial
 
 from layerproof.checkpoint.description import CONFIG
 from layerproof.core.findings import Finding
-from layerproof.stages.quality.context_length import Longest
+from layerproof.stages.quality.context_length import LongestContext
 from layerproof.stages.quality.long_context import LONG_CONTEXT_LOSS
 from layerproof.stages.quality.loss import CLEAR_BY, perplexity_of
 from layerproof.stages.quality.passes import Models
@@ -22,7 +22,7 @@ from layerproof.streaming.model import StreamedModel
 MAX_WINDOW_COST = 1.25
 
 
-def harmful_window(models: Models, longest: Longest) -> list[Finding]:
+def harmful_window(models: Models, longest: LongestContext) -> list[Finding]:
     """For a run with no source. Sparse attention is left out, since its window is a part of its design."""
     window, context = getattr(models.plan.text_config, "sliding_window", None), longest.context
     if not (isinstance(window, int) and 0 < window <= context - MIN_TOKENS and caching_modules(models.plan)):

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.checkpoint.opening import open_folder
-from layerproof.stages.quality.content import is_as_hashed
+from layerproof.stages.quality.fingerprints import is_as_hashed
 from layerproof.store.digests import digest
 
 KEPT = 4  # source passes, the most recently used; that of a 61-layer DeepSeek-V4 takes 4 GB

@@ -17,7 +17,7 @@ def with_all_digests(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.with_digests({name: digest(tensors, advance) for name, tensors in unhashed.items()})
 
 
-def content_of(checkpoint: Checkpoint) -> list[str]:
+def fingerprint_of(checkpoint: Checkpoint) -> list[str]:
     """Its weights, configs and tokenizer, and any code of its own, which --trust-remote-code runs."""
     code = (file_digest(checkpoint.files, name) for name in sorted(checkpoint.files.sizes) if name.endswith(".py"))
     return [identity(with_all_digests(checkpoint)).fingerprint, *code]
