@@ -14,12 +14,12 @@ from layerproof.checkpoint.opening import open_folder
 from layerproof.core.errors import CannotRunError, TransientError, UsageError
 from layerproof.core.findings import Finding
 from layerproof.settings.sections import ServingSettings
-from layerproof.stages.serving.client import ModelCard, NotFiniteError, served_model
+from layerproof.stages.serving.clients.client import ModelCard, NotFiniteError, served_model
+from layerproof.stages.serving.clients.sglang import SglangClient
+from layerproof.stages.serving.clients.vllm import VllmClient
 from layerproof.stages.serving.connection import KEY_VARIABLE, Connection, is_this_machine, quoted
 from layerproof.stages.serving.prompts import Corpus
 from layerproof.stages.serving.questions import ask
-from layerproof.stages.serving.sglang import SglangClient
-from layerproof.stages.serving.vllm import VllmClient
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.s3 import free_ports
 from tests.support.stand_in_server import REPLIES, StandIn, recorded

@@ -12,7 +12,8 @@ from layerproof.settings import Settings
 from layerproof.stages.quality.text import read_text
 from layerproof.stages.serving.causes import hypotheses
 from layerproof.stages.serving.check import evaluate_serving
-from layerproof.stages.serving.client import ModelCard, ScoredText
+from layerproof.stages.serving.clients.client import ModelCard, ScoredText
+from layerproof.stages.serving.clients.vllm import VllmClient
 from layerproof.stages.serving.comparison import kl, share_of_change
 from layerproof.stages.serving.passes import Passes, Setup, quantisation_of
 from layerproof.stages.serving.prompts import Corpus
@@ -43,7 +44,7 @@ def healthy():
 
 
 def judged(scores, model=MODEL, source=None, kv_cache_dtype=None, device="cpu", other_folder=None, **settings):
-    answers = Answers("vLLM", ModelCard(id="tiny"), kv_cache_dtype, scores, other_folder=other_folder)
+    answers = Answers(VllmClient, None, ModelCard(id="tiny"), kv_cache_dtype, scores, other_folder=other_folder)
     given = torch_device(device), open_folder(model), source and open_folder(source)
     return evaluate_serving(*given, answers, Settings(**settings))
 
@@ -91,6 +92,20 @@ def test_a_mismatch_with_no_known_cause_is_an_error_that_says_where_it_lies(heal
 def test_rope_scaling_is_named_with_its_factor(rope, words):
     (finding,) = judged(scores_of(rope_parameters=rope | {"rope_theta": 10000.0})).findings
     assert finding.rule == "server-rope-differs" and words in finding.message
+
+
+@pytest.mark.slow
+def test_vllm_takes_longropes_long_factors_for_a_short_text_if_it_serves_long_ones(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 10000.0, "factor": 2.0, "original_max_position_embeddings": 512}
+    rope |= {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    checkpoint = open_folder(reconfigure(copy_of(MODEL.name, tmp_path), rope_parameters=rope))
+    scores = scores_of(rope_parameters=rope | {"short_factor": rope["long_factor"]})
+
+    def findings(max_model_len):
+        answers = Answers(VllmClient, None, ModelCard(id="tiny", max_model_len=max_model_len), None, scores)
+        return evaluate_serving(torch.device("cpu"), checkpoint, None, answers, Settings()).findings
+
+    assert findings(1024) == [] and [finding.severity for finding in findings(512)] == ["error"]
 
 
 @pytest.mark.slow
@@ -188,7 +203,7 @@ def test_every_hypothesis_changes_our_pass_on_the_device_as_it_does_on_the_cpu(n
     here = Passes(torch_device(device), scores, Settings())
     on_cpu = here if device == "cpu" else Passes(torch.device("cpu"), scores, Settings())
     assert np.median(kl(here.in_fp32(plain), on_cpu.in_fp32(plain))) < 1e-6
-    answers = Answers("vLLM", ModelCard(id="tiny"), None, scores)
+    answers = Answers(VllmClient, None, ModelCard(id="tiny"), None, scores)
     for hypothesis in hypotheses(checkpoint, open_folder(source), answers, Settings()):
         words, change = next(iter(hypothesis.variants.items()))
         before, after = on_cpu.in_fp32(plain), on_cpu.in_fp32(change(plain))

@@ -12,8 +12,8 @@ from layerproof.core.errors import CannotRunError
 from layerproof.settings import Settings
 from layerproof.stages import serving
 from layerproof.stages.context import Context
+from layerproof.stages.serving.clients.vllm import VllmClient
 from layerproof.stages.serving.connection import KEY_VARIABLE
-from layerproof.stages.serving.vllm import VllmClient
 from tests.support.checkpoints import CHECKPOINTS, copy_of
 from tests.support.streaming import reconfigure
 from tests.support.vllm import NEEDS_VLLM, SERVE, VLLM, served, with_unshared_scales, with_yarn

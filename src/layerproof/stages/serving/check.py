@@ -17,6 +17,7 @@ from layerproof.stages.serving.causes import (
     meant_kv_caches,
     own_rope,
 )
+from layerproof.stages.serving.clients.client import Client
 from layerproof.stages.serving.comparison import Band
 from layerproof.stages.serving.connection import quoted
 from layerproof.stages.serving.metrics import BandMetrics, ServingMetrics
@@ -47,7 +48,7 @@ def evaluate_serving(
     is_emulated = cache in KV_CACHE_DTYPES and passes.emulates_the_cache
     unfinished = None if is_emulated else _put_down_to(cache, found)
     findings = [] if unfinished else _mismatch(found, answers)
-    if _is_unasked(cache, shards, settings) and SERVER_QUANTISES_KV_CACHE not in found.faults:
+    if _is_unasked(cache, answers.engine, shards, settings) and SERVER_QUANTISES_KV_CACHE not in found.faults:
         findings.append(_unasked_cache(cache, found, is_emulated=is_emulated))
     whole = found.healthy.whole
     return Outcome(
@@ -77,19 +78,17 @@ def _as_the_server_tells(shards: Checkpoint, answers: Answers, settings: Setting
         shared_scales=not quantisation_of(shards).shared_global_scales,
     )
     own, rope = own_rope(shards), {}
-    # vLLM chooses LongRoPE's factors by its longest context, and transformers by the text's length.
     trained = own["original_max_position_embeddings"] if "long_factor" in own else None
-    if trained and answers.card.owned_by == "vllm" and (answers.card.max_model_len or 0) > trained:
+    if trained and answers.engine.longrope_by_max_model_len and (answers.card.max_model_len or 0) > trained:
         rope = {"short_factor": own["long_factor"]}
     return Setup(shards, settings.trust_remote_code, emulation, rope)
 
 
-def _is_unasked(cache: str, shards: Checkpoint, settings: Settings) -> bool:
+def _is_unasked(cache: str, engine: type[Client], shards: Checkpoint, settings: Settings) -> bool:
     meant = meant_kv_caches(shards, settings)
     if cache in KV_CACHE_DTYPES:
         return KV_CACHE_DTYPES[cache] not in meant
-    # vLLM chooses fp8_ds_mla by itself, for DeepSeek's sparse attention.
-    return not meant and cache != "fp8_ds_mla" and bool(_QUANTISED_CACHE.search(cache))
+    return not meant and cache not in engine.own_kv_caches and bool(_QUANTISED_CACHE.search(cache))
 
 
 def _unasked_cache(cache: str, found: Explanation, *, is_emulated: bool) -> Finding:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layerproof.stages.serving.client import ScoredText
+from layerproof.stages.serving.clients.client import ScoredText
 from layerproof.stages.serving.passes import Distributions, Passes, Setup
 from layerproof.streaming.divergence import Estimate, mean_of
 

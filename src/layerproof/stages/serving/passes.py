@@ -14,7 +14,7 @@ from layerproof.checkpoint.description import Checkpoint
 from layerproof.core.errors import CannotRunError
 from layerproof.formats.weight import Format
 from layerproof.settings import Settings
-from layerproof.stages.serving.client import ScoredText
+from layerproof.stages.serving.clients.client import ScoredText
 from layerproof.streaming.emulation import WEIGHTS_ONLY, Emulation, Emulator, Quantisation, Quantiser, Rounding
 from layerproof.streaming.long_attention import bounded_attention
 from layerproof.streaming.memory import run_within_cap

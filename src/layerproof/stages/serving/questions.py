@@ -12,31 +12,28 @@ from layerproof.core import progress
 from layerproof.core.errors import CannotRunError, TransientError
 from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.settings.sections import ServingSettings
-from layerproof.stages.serving.client import Client, ModelCard, NotFiniteError, ScoredText, served_model
+from layerproof.stages.serving.clients import client_for
+from layerproof.stages.serving.clients.client import Client, ModelCard, NotFiniteError, ScoredText
 from layerproof.stages.serving.connection import Connection
 from layerproof.stages.serving.prompts import SPARE_POSITIONS, Corpus
-from layerproof.stages.serving.sglang import SglangClient
 from layerproof.stages.serving.stopping import stopping
-from layerproof.stages.serving.text import templating, tokenizing
-from layerproof.stages.serving.vllm import VllmClient
+from layerproof.stages.serving.tokenizing import templating, tokenizing
 from layerproof.stages.structure.context.text_files import TextFiles
-
-# By the `owned_by` of /v1/models. A gateway may give its own name, and is asked as vLLM is.
-CLIENTS: dict[str | None, type[Client]] = {"vllm": VllmClient, "sglang": SglangClient}
 
 SERVER_ANSWERS_NAN = Rule(
     "server-answers-nan",
     blame="engine",
     summary="The server's log-probabilities are NaN, or minus infinity for every token.",
     why="It then writes one token over and over, or fails the request.",
-    hint="If generation passed, the files are right: try the server with --dtype bfloat16, a 16-bit KV cache and "
-    "another kernel backend.",
+    hint="Try the server with --dtype bfloat16, a 16-bit KV cache and another kernel backend. If generation passed, "
+    "the files are not at fault.",
 )
 
 
 @dataclass
 class Answers:
-    server: str  # the engine and its version
+    engine: type[Client]
+    version: str | None
     card: ModelCard
     kv_cache_dtype: str | None
     scores: ScoredText | None = None
@@ -44,13 +41,21 @@ class Answers:
     unfinished: str | None = None
     other_folder: Path | None = None  # that it says it has loaded, if that is on this machine and not the checkpoint's
 
+    @property
+    def server(self) -> str:
+        return f"{self.engine.title} {self.version or ''}".strip()
+
+    @property
+    def has_finding(self) -> bool:
+        return any(isinstance(each, Finding) for each in self.results)
+
 
 def ask(url: str, checkpoint: Checkpoint, corpus: Corpus, settings: ServingSettings) -> Answers:
     """What was found before a question failed is kept."""
     with Connection(url, settings.timeout_seconds) as connection, progress.track("serving: asking", 4) as advance:
-        card = served_model(connection, settings.model)
-        client = CLIENTS.get(card.owned_by, VllmClient)(connection, card)
-        answers = Answers(f"{client.title} {client.version() or ''}".strip(), card, client.kv_cache_dtype())
+        client = client_for(connection, settings.model)
+        card = client.card
+        answers = Answers(type(client), client.version(), card, client.kv_cache_dtype())
         answers.other_folder = _other_folder(card.root, checkpoint)
         prompts, new_tokens = corpus.prompts(settings.seed, card.max_model_len)
         text = TextFiles(checkpoint)
@@ -67,8 +72,11 @@ def ask(url: str, checkpoint: Checkpoint, corpus: Corpus, settings: ServingSetti
                 answers.results.append(NotChecked(what="the server's tokenizer, template and stop tokens", why=why))
             else:
                 put(partial(tokenizing, client, text))
-            ids_agree = not (why or any(isinstance(each, Finding) for each in answers.results))
-            if not answers.results:
+            ids_agree = not (why or answers.has_finding)
+            if answers.has_finding:
+                why = "its tokenizer is not the checkpoint's"
+                answers.results.append(NotChecked(what="the server's template and stop tokens", why=why))
+            elif not answers.results:
                 put(partial(templating, client, text))
             answers.scores = client.score(prompts, new_tokens, settings.top_logprobs, settings.seed)
             answers.results += _beyond(len(prompts[0]) + new_tokens, corpus.positions, card.max_model_len)
@@ -79,7 +87,7 @@ def ask(url: str, checkpoint: Checkpoint, corpus: Corpus, settings: ServingSetti
             message = "Asked to score a text, the server answers NaN, or gives no token any probability."
             answers.results.append(SERVER_ANSWERS_NAN.at(message))
         except CannotRunError as error:
-            if isinstance(error, TransientError) and not any(isinstance(each, Finding) for each in answers.results):
+            if isinstance(error, TransientError) and not answers.has_finding:
                 raise
             answers.unfinished = str(error)
     return answers

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from layerproof.checkpoint import chat
 from layerproof.core.findings import Finding, NotChecked, Rule
-from layerproof.stages.serving.client import Client
-from layerproof.stages.serving.text import encoded
+from layerproof.stages.serving.clients.client import Client
+from layerproof.stages.serving.tokenizing import encoded
 from layerproof.stages.structure.context.text_files import TextFiles
 
 MOST_TRIED = 8  # of the stop tokens, and of the template's other tokens

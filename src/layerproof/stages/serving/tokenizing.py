@@ -10,7 +10,7 @@ from layerproof.checkpoint.loader import ask_loader
 from layerproof.checkpoint.tokenizer import PLAIN_TEXT
 from layerproof.checkpoint.tokenizer_probes import HARD_TEXTS, around_tokens
 from layerproof.core.findings import Finding, NotChecked, Rule
-from layerproof.stages.serving.client import Client
+from layerproof.stages.serving.clients.client import Client
 from layerproof.stages.serving.connection import ReplyError, quoted
 from layerproof.stages.structure.context.text_files import TextFiles
 

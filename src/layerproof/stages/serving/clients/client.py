@@ -57,6 +57,8 @@ class ScoredText:
 
 class Client(ABC):
     title: str
+    own_kv_caches: tuple[str, ...] = ()  # quantised ones that it chooses by itself, by their --kv-cache-dtype
+    longrope_by_max_model_len = False  # whether that chooses LongRoPE's factors, and not the text's length
 
     def __init__(self, connection: Connection, card: ModelCard) -> None:
         self.connection, self.card = connection, card

@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from layerproof.core.errors import CannotRunError
-from layerproof.stages.serving.client import (
+from layerproof.engines.vllm import VLLM
+from layerproof.stages.serving.clients.client import (
     PLAIN_SAMPLING,
     Client,
     Completion,
@@ -22,7 +23,9 @@ _CACHE_DTYPE = re.compile(r'^vllm:cache_config_info\{.*?\bcache_dtype="(\w+)"', 
 
 
 class VllmClient(Client):
-    title = "vLLM"
+    title = VLLM.title
+    own_kv_caches = ("fp8_ds_mla",)  # for DeepSeek's sparse attention
+    longrope_by_max_model_len = True
 
     def complete(self, prompts: list[list[int]], new_tokens: int, *, top: int = 0, seed: int = 0) -> list[Completion]:
         request = {"model": self.card.id, "prompt": prompts, "max_tokens": new_tokens, "return_token_ids": True}

@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from layerproof.core.errors import CannotRunError
-from layerproof.stages.serving.client import PLAIN_SAMPLING, Client, Completion, TopLogprobs
+from layerproof.engines.sglang import SGLANG
+from layerproof.stages.serving.clients.client import PLAIN_SAMPLING, Client, Completion, TopLogprobs
 from layerproof.stages.serving.connection import quoted
 
 GENERATE = "/generate"
@@ -13,7 +14,7 @@ INFO_PATHS = ("/server_info", "/get_server_info")  # the second is its older nam
 
 
 class SglangClient(Client):
-    title = "SGLang"
+    title = SGLANG.title
 
     def complete(self, prompts: list[list[int]], new_tokens: int, *, top: int = 0, seed: int = 0) -> list[Completion]:
         """SGLang takes a seed only when it is started for deterministic inference, so none is sent."""

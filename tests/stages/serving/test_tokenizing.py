@@ -7,11 +7,14 @@ from transformers import AutoTokenizer
 
 from layerproof.checkpoint.opening import open_folder
 from layerproof.core.findings import Finding
-from layerproof.stages.serving.client import ModelCard
+from layerproof.settings.sections import ServingSettings
+from layerproof.stages.serving.clients.client import ModelCard
+from layerproof.stages.serving.clients.sglang import SglangClient
 from layerproof.stages.serving.connection import Connection
-from layerproof.stages.serving.sglang import SglangClient
+from layerproof.stages.serving.prompts import Corpus
+from layerproof.stages.serving.questions import ask
 from layerproof.stages.serving.stopping import stopping
-from layerproof.stages.serving.text import templating, tokenizing
+from layerproof.stages.serving.tokenizing import templating, tokenizing
 from layerproof.stages.structure.context.text_files import TextFiles
 from tests.support.checkpoints import copy_of
 from tests.support.stand_in_server import StandIn
@@ -57,6 +60,13 @@ def test_the_tokenizer(change, expected, folder):
     encode = AutoTokenizer.from_pretrained(folder).encode
     answers = {"/tokenize": lambda body: (200, {"tokens": change(encode, body["prompt"])})}
     assert results(tokenizing, folder, answers) == expected
+
+
+def test_what_another_tokenizer_keeps_from_being_asked_is_not_checked(folder):
+    replies = {"/v1/models": (200, {"data": [{"id": "m"}]}), "/tokenize": (200, {"tokens": [1]})}
+    with StandIn(replies) as server:
+        finding, skipped = ask(server.url, open_folder(folder), Corpus([1], [], None, 256), ServingSettings()).results
+    assert (finding.rule, skipped.what) == ("server-tokenizer-differs", "the server's template and stop tokens")
 
 
 @pytest.mark.parametrize(
