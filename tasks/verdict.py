@@ -20,8 +20,8 @@ from layerproof.report.headline import headline, model_key
 from layerproof.report.history import keep
 from layerproof.report.markdown import Page, pages, to_markdown
 from layerproof.report.record import Report
-from layerproof.service.series import figure_labels
 from layerproof.service.server import REPORTS_URL
+from layerproof.service.verdicts import figure_labels
 from layerproof.store.home import home
 from layerproof.tasks.submission import Branch, Upstream, joined, uncached_task
 

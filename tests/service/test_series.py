@@ -6,7 +6,7 @@ import shutil
 
 from layerproof.cli.app import run as command
 from layerproof.report.series import BOARD_KEY, Series
-from layerproof.service.series import figure_labels
+from layerproof.service.verdicts import figure_labels
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.fake_hub import files_in
 from tests.support.reports import report_of, row, stage

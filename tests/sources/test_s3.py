@@ -10,6 +10,7 @@ import pytest
 
 from layerproof.cli.diff import diff
 from layerproof.core.errors import CannotRunError, TransientError, UsageError
+from layerproof.core.stages import CHECK_STAGES
 from layerproof.pipeline import commands
 from layerproof.pipeline.run import Run
 from layerproof.report.history import keep
@@ -194,7 +195,7 @@ def test_a_store_that_ignores_if_match_or_ranges_is_found_out(s3, s3_proxy):
 @pytest.mark.parametrize("files", [LLAMA, LLAMA | {"tokenizer.json": b"{"}], ids=["healthy", "broken"])
 def test_an_object_that_changes_after_it_was_read_leaves_no_verdict(s3, role, files):
     settings = Settings(source=s3.upload("source", LLAMA), stages=["fetch", "structure"], device="cpu")
-    run = Run(commands.CHECK_STAGES, settings)
+    run = Run(CHECK_STAGES, settings)
     results = run.in_order(Context(settings, resolve(s3.upload("model", files), settings)))
     s3.put(f"{role}/README.md", b"no part of it")
     assert run.report(results).verdict == ("pass" if files is LLAMA else "fail")

@@ -3,6 +3,7 @@
 from layerproof.cli.flags import CheckFlags, InspectFlags, Model
 from layerproof.cli.output import progress_bars, show
 from layerproof.core.errors import UsageError
+from layerproof.core.stages import CHECK_STAGES
 from layerproof.report.history import keep
 
 
@@ -10,16 +11,18 @@ def check(model: Model, *, flags: CheckFlags | None = None) -> int:
     """Check a checkpoint's files and values, and compare it with its source. Needs no Prefect and writes no shards."""
     flags = flags or CheckFlags()
     settings = flags.settings()
+    # A config may be shared with `validate`, so only the flag is refused for naming other stages.
+    if flags.stages and (others := [stage for stage in settings.stages if stage not in CHECK_STAGES]):
+        raise UsageError(f"`check` has no stage {others[0]}. Use `validate`, or {', '.join(CHECK_STAGES)}.")
 
-    from layerproof.pipeline import commands
-    from layerproof.pipeline.run import run_scope
     from layerproof.pipeline.warm_up import warming_up
 
-    # A config may be shared with `validate`, so only the flag is refused for naming other stages.
-    if flags.stages and (others := [stage for stage in settings.stages if stage not in commands.CHECK_STAGES]):
-        raise UsageError(f"`check` has no stage {others[0]}. Use `validate`, or {', '.join(commands.CHECK_STAGES)}.")
-    with warming_up({*settings.stages} & {*commands.CHECK_STAGES}), progress_bars(), run_scope():
-        report = commands.check(model, settings)
+    with warming_up({*settings.stages} & {*CHECK_STAGES}), progress_bars():
+        from layerproof.pipeline import commands  # while the child processes start
+        from layerproof.pipeline.run import run_scope
+
+        with run_scope():
+            report = commands.check(model, settings)
     return show(report, keep(report, settings.out))
 
 

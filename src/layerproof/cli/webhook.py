@@ -11,7 +11,7 @@ from cyclopts import Parameter
 from layerproof.cli.deploy import WatchOption
 from layerproof.cli.up import Port
 from layerproof.core.errors import UsageError
-from layerproof.service.server import LOOPBACK
+from layerproof.service.definitions import LOOPBACK, WATCH
 from layerproof.settings.watch import chosen_watch_list, load_watch_list
 
 SECRET_VARIABLE = "LAYERPROOF_WEBHOOK_SECRET"  # not a flag, which any user of the machine could read
@@ -32,7 +32,6 @@ def webhook(
     import uvicorn
 
     from layerproof.service.client import api_url, connect
-    from layerproof.service.definitions import WATCH
     from layerproof.service.launch import find_deployment
     from layerproof.service.webhook import receiver
 

@@ -54,4 +54,7 @@ class Stage(StrEnum):
         return self.work not in (Work.FILES, Work.HEADERS)
 
 
+# The stages of the commands that run without Prefect.
+INSPECT_STAGES = (Stage.STRUCTURE, Stage.ENGINE)
+CHECK_STAGES = (Stage.FETCH, Stage.STRUCTURE, Stage.ENGINE, Stage.PROJECTIONS)
 KERNEL_STAGES = tuple(stage for stage in Stage if stage.work is Work.KERNELS)

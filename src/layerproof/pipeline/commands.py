@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from layerproof.checkpoint.loader import start_loader
 from layerproof.core.findings import NotChecked
-from layerproof.core.stages import KERNEL_STAGES, Stage
+from layerproof.core.stages import CHECK_STAGES, INSPECT_STAGES, KERNEL_STAGES, Stage
 from layerproof.pipeline.preflight import require_kernels
 from layerproof.pipeline.results import Results
 from layerproof.pipeline.run import Run
@@ -15,8 +15,6 @@ from layerproof.stages import structure
 from layerproof.stages.context import Context
 from layerproof.stages.fetch import open_headers, open_source_headers, resolve
 
-CHECK_STAGES = (Stage.FETCH, Stage.STRUCTURE, Stage.ENGINE, Stage.PROJECTIONS)
-INSPECT_STAGES = (Stage.STRUCTURE, Stage.ENGINE)
 LEFT_TO_CHECK = NotChecked(what="block scales and the values of all weights", why="run `layerproof check`")
 LEFT_TO_VALIDATE = NotChecked(what="the kernel stages, generation and quality", why="run `layerproof validate`")
 

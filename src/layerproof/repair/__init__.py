@@ -18,9 +18,9 @@ from layerproof.checkpoint.loader import start_loader
 from layerproof.core.errors import CannotRunError, UsageError
 from layerproof.core.findings import REPAIR_HINT, Finding
 from layerproof.core.identity import ModelIdentity
-from layerproof.core.stages import Stage
+from layerproof.core.stages import CHECK_STAGES, Stage
 from layerproof.io.parallel import each
-from layerproof.pipeline.commands import CHECK_STAGES, LEFT_TO_VALIDATE
+from layerproof.pipeline.commands import LEFT_TO_VALIDATE
 from layerproof.pipeline.preflight import require_kernels
 from layerproof.pipeline.results import Results
 from layerproof.pipeline.run import Run

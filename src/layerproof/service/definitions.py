@@ -14,6 +14,7 @@ PREFECT = (sys.executable, "-P", "-m", "prefect")  # the one installed beside us
 
 VALIDATE, WATCH = "validate-checkpoint", "watch-checkpoints"
 INCOMPLETE, MISUSE = "Incomplete", "Misuse"  # the failed states that do not mean a bad checkpoint
+LOOPBACK = "127.0.0.1"
 GPU_POOL = "layerproof-gpu"
 HEARTBEAT = "prefect.flow-run.heartbeat"
 

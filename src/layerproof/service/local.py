@@ -15,9 +15,8 @@ import httpx
 from filelock import FileLock, Timeout
 
 from layerproof.core.errors import CannotRunError, UsageError
-from layerproof.service.definitions import PREFECT, pools
+from layerproof.service.definitions import LOOPBACK, PREFECT, pools
 from layerproof.service.server import (
-    LOOPBACK,
     REPORTS_PATH,
     REPORTS_URL,
     START_SECONDS,

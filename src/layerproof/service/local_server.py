@@ -9,7 +9,8 @@ from prefect.settings import get_current_settings
 from starlette.responses import FileResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from layerproof.service.server import LOOPBACK, REPORTS_PATH
+from layerproof.service.definitions import LOOPBACK
+from layerproof.service.server import REPORTS_PATH
 from layerproof.service.sqlite_writes import waiting_for_locks
 from layerproof.store.home import area
 

@@ -1,4 +1,4 @@
-"""Keeps the series and the board on the server. A run carries its figures as labels, so no disk is shared."""
+"""Keeps the series and the board on the server."""
 
 import os
 import re
@@ -14,10 +14,7 @@ from prefect.client.schemas.filters import ArtifactFilter
 from prefect.client.schemas.objects import FlowRun
 from prefect.settings import get_current_settings
 
-from layerproof.core.stages import Stage
 from layerproof.report.markdown import Page
-from layerproof.report.ranking import SQNR
-from layerproof.report.record import Report
 from layerproof.report.series import (
     BOARD_KEY,
     QUEUED,
@@ -32,12 +29,11 @@ from layerproof.report.series import (
 from layerproof.report.wording import DIGEST_SHOWN
 from layerproof.service.attempts import attempt_number, last_attempts
 from layerproof.service.client import run_url
-from layerproof.service.verdicts import stated_verdict
+from layerproof.service.verdicts import labelled_figures, stated_verdict
 from layerproof.service.watcher.candidates import step_order
 from layerproof.service.watcher.state import SeenCheckpoint, current_state, state_file
 from layerproof.settings.watch import WatchedEntry, WatchedFolder, WatchList
 
-MEAN_KL, WORST_SQNR = "layerproof.mean-kl", "layerproof.worst-sqnr-db"
 STEP_NUMBER = re.compile(r"\d+(?=/|$)(?!.*\d(/|$))")  # the last number that ends a folder's name
 
 
@@ -48,12 +44,6 @@ class Member(NamedTuple):
     since: datetime
     run: str | None
     waits_for: str = ""
-
-
-def figure_labels(report: Report) -> dict[str, str]:
-    """As text, because JSON has no NaN. One that was not measured is empty, to replace that of an earlier try."""
-    figures = {MEAN_KL: report.metric(Stage.QUALITY, "mean_kl"), WORST_SQNR: SQNR.worst(report.projections)}
-    return {label: "" if value is None else str(value) for label, value in figures.items()}
 
 
 def publish_series(client: SyncPrefectClient, watch_list: WatchList) -> None:
@@ -93,7 +83,7 @@ def _row(entry: WatchedEntry, member: Member, run: FlowRun | None) -> SeriesRow:
         return SeriesRow(name, lineage, "run deleted" if member.run else WAITING, waits_for=member.waits_for)
     url, attempt = run_url(run.id), attempt_number(run)
     if verdict := stated_verdict(run.state):
-        mean_kl, sqnr = (float(text) if (text := run.labels.get(label)) else None for label in (MEAN_KL, WORST_SQNR))
+        mean_kl, sqnr = labelled_figures(run)
         return SeriesRow(name, lineage, verdict.upper(), url, attempt, mean_kl, sqnr)
     if run.state.is_final():
         status = "no verdict" if run.state_name in ("Completed", "Failed") else str(run.state_name).upper()

@@ -15,9 +15,9 @@ import httpx
 from filelock import FileLock
 
 from layerproof.core.errors import CannotRunError
+from layerproof.service.definitions import LOOPBACK
 from layerproof.store.home import area
 
-LOOPBACK = "127.0.0.1"
 REPORTS_PATH = "/reports"  # where `layerproof up` serves LAYERPROOF_HOME/reports
 REPORTS_URL = "LAYERPROOF_REPORTS_URL"  # tells a worker where a browser finds that folder
 START_SECONDS = 600  # a first start migrates the database, on a machine that may be busy

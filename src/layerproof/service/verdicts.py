@@ -1,4 +1,4 @@
-"""Waits for a deployed run, and reads its verdict from its state."""
+"""What the server knows of a deployed run's result: its verdict, errors and figures. No disk need be shared."""
 
 import logging
 import time
@@ -6,15 +6,18 @@ from typing import Any
 from uuid import UUID
 
 from prefect.client.schemas.filters import LogFilter
-from prefect.client.schemas.objects import State
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import ObjectNotFound
 
 from layerproof.core.catalogue import catalogue
 from layerproof.core.errors import CannotRunError, TransientError
-from layerproof.report.record import EXIT_CODES, EXIT_MISUSE, Verdict
+from layerproof.core.stages import Stage
+from layerproof.report.ranking import SQNR
+from layerproof.report.record import EXIT_CODES, EXIT_MISUSE, Report, Verdict
 from layerproof.service.client import connect
 from layerproof.service.definitions import INCOMPLETE, MISUSE
 
+MEAN_KL, WORST_SQNR = "layerproof.mean-kl", "layerproof.worst-sqnr-db"  # labels of a run
 POLL_SECONDS = 2.0
 MAX_OUTAGE_SECONDS = 600  # a run outlives a restart of its server, so the wait for it should too
 
@@ -49,6 +52,17 @@ def stated_verdict(state: State[Any]) -> Verdict | None:
 
 def exit_code(state: State[Any]) -> int:
     return EXIT_MISUSE if state.name == MISUSE else EXIT_CODES[stated_verdict(state) or "incomplete"]
+
+
+def figure_labels(report: Report) -> dict[str, str]:
+    """As text, because JSON has no NaN. One that was not measured is empty, to replace that of an earlier try."""
+    figures = {MEAN_KL: report.metric(Stage.QUALITY, "mean_kl"), WORST_SQNR: SQNR.worst(report.projections)}
+    return {label: "" if value is None else str(value) for label, value in figures.items()}
+
+
+def labelled_figures(run: FlowRun) -> list[float | None]:
+    """Its mean KL divergence and its worst SQNR."""
+    return [float(text) if (text := run.labels.get(label)) else None for label in (MEAN_KL, WORST_SQNR)]
 
 
 def errors_of(run: UUID) -> list[str]:
