@@ -39,6 +39,12 @@ def test_a_ruined_layer_is_named_though_only_the_rounded_activations_break_the_l
 
 
 @pytest.mark.slow
+def test_a_ruined_models_perplexity_fits_on_a_line(tmp_path):
+    [finding] = quality_of(scaled(tmp_path, "embed_tokens.weight", 100), None).findings
+    assert finding.measured > 1e100 and len(finding.message) < 120
+
+
+@pytest.mark.slow
 def test_a_strict_limit_does_not_hide_a_bad_scale(tmp_path):
     outcome = quality_of(scaled(tmp_path, "input_scale", 0.01), SOURCE, max_kl=0.001)
     assert rules_of(outcome) == ["input-scale-too-small", "quality-loss"]

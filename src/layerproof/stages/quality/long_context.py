@@ -13,6 +13,7 @@ from layerproof.core.errors import CannotRunError
 from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.models.config_keys import flattened
 from layerproof.stages.quality.context_length import LongestContext
+from layerproof.stages.quality.loss import shown_perplexity
 from layerproof.stages.quality.passes import Models, NoRoomError, has_length_dependent_rope
 from layerproof.stages.quality.positions import Span, spans_of
 from layerproof.stages.quality.text import SHORT_CONTEXT
@@ -134,9 +135,10 @@ def _growth(models: Models, longest: LongestContext, scores: Mapping[Way, Scores
 
 
 def _grown(models: Models, way: Way, span: Span, own: float, control: float, limit: float) -> Finding:
+    figure = f"mean KL divergence from the source is {own:.3g} nats"
     if models.source is None:
         own, control, limit = (math.exp(min(loss, 700)) for loss in (own, control, limit))
-    figure = f"mean KL divergence from the source is {own:.3g} nats" if models.source else f"perplexity is {own:,.1f}"
+        figure = f"perplexity is {shown_perplexity(own)}"
     message = f"{way}, the {figure} at {span}, and {control:.3g} on the same tokens after at most {SHORT_CONTEXT}."
     if models.source is None and (suspects := _suspect_keys(models.plan, span)):
         message += f" In {CONFIG}, {'; '.join(suspects)}."

@@ -103,7 +103,8 @@ def predicts_nothing(scores: Mapping[Way, Scores], baseline: float, context: int
         return Loss([])
     perplexity, limit = perplexity_of(scores[way].loss), math.exp(baseline)
     finding = PREDICTS_NOTHING.at(
-        f"{way}, the perplexity is {perplexity:,.1f}, where guessing by each token's frequency gives {limit:,.1f}.",
+        f"{way}, the perplexity is {shown_perplexity(perplexity)}, where guessing by each token's frequency gives "
+        f"{limit:,.1f}.",
         measured=perplexity if math.isfinite(perplexity) else None,
         limit=limit,
         severity="error" if way in clearly else "warning",
@@ -122,3 +123,8 @@ def _at_its_best(loss: np.ndarray, context: int) -> Estimate:
 def perplexity_of(loss: np.ndarray) -> float:
     with np.errstate(over="ignore"):
         return float(np.exp(loss.mean()))
+
+
+def shown_perplexity(perplexity: float) -> str:
+    """A ruined model's can have hundreds of digits."""
+    return f"{perplexity:,.1f}" if perplexity < 1e9 else f"{perplexity:.2g}"

@@ -14,7 +14,7 @@ from layerproof.io.reader import Loaded
 from layerproof.io.tensors import StoredTensor
 from layerproof.models.names import role_of
 from layerproof.stages.projections.measure.diagnosis import NIBBLES_SWAPPED
-from layerproof.stages.quality.loss import CLEAR_BY, baseline_loss, perplexity_of
+from layerproof.stages.quality.loss import CLEAR_BY, baseline_loss, perplexity_of, shown_perplexity
 from layerproof.stages.quality.passes import Models
 from layerproof.streaming.binding import Binding
 from layerproof.streaming.divergence import mean_of
@@ -37,8 +37,8 @@ def swapped_nibbles(models: Models, sample: torch.Tensor) -> list[Finding]:
         return []
     own, swapped, names = perplexity_of(stored), perplexity_of(loss), suspects[which]
     message = (
-        f"The perplexity on a sample of the built-in text is {own:,.1f}, but {swapped:,.1f} with the nibbles swapped "
-        f"in {which}."
+        f"The perplexity on a sample of the built-in text is {shown_perplexity(own)}, but {swapped:,.1f} with the "
+        f"nibbles swapped in {which}."
     )
     return [NIBBLES_SWAPPED.at(message, names[:NAMED_TENSORS], count=len(names), measured=own, limit=swapped)]
 

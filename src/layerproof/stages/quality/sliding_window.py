@@ -9,7 +9,7 @@ from layerproof.checkpoint.description import CONFIG
 from layerproof.core.findings import Finding
 from layerproof.stages.quality.context_length import LongestContext
 from layerproof.stages.quality.long_context import LONG_CONTEXT_LOSS
-from layerproof.stages.quality.loss import CLEAR_BY, perplexity_of
+from layerproof.stages.quality.loss import CLEAR_BY, perplexity_of, shown_perplexity
 from layerproof.stages.quality.passes import Models
 from layerproof.stages.quality.positions import Span
 from layerproof.stages.quality.text import MIN_TOKENS
@@ -35,8 +35,8 @@ def harmful_window(models: Models, longest: LongestContext) -> list[Finding]:
         return []
     measured, wanted = perplexity_of(own), perplexity_of(unwindowed)
     message = (
-        f"In {CONFIG}, sliding_window is {window}. At {span}, the perplexity is {measured:,.1f}, and {wanted:,.1f} "
-        "with no window."
+        f"In {CONFIG}, sliding_window is {window}. At {span}, the perplexity is {shown_perplexity(measured)}, and "
+        f"{shown_perplexity(wanted)} with no window."
     )
     hint = "Restore the sliding_window of the model that was quantised, which may have none."
     return [LONG_CONTEXT_LOSS.at(message, [CONFIG], measured=measured, limit=MAX_WINDOW_COST * wanted, hint=hint)]
