@@ -1,9 +1,12 @@
-"""A wrong global scale is one error, though two stages see it."""
+"""One wrong number is one error, though two stages see it."""
+
+import math
 
 import pytest
 
 from layerproof.device.lease import release_devices
 from layerproof.pipeline.commands import check
+from layerproof.selftest.faults import values
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from tests.support.checkpoints import CHECKPOINTS
@@ -23,8 +26,8 @@ def shared_worker():
 def severities(tmp_path):
     """By rule, once each of these tensors has been multiplied by its factor."""
 
-    def severities(factors, **settings):
-        fixture = Fixture(CHECKPOINTS / "llama-modelopt", tmp_path / "model", End.LAST)
+    def severities(factors, model="llama-modelopt", **settings):
+        fixture = Fixture(CHECKPOINTS / model, tmp_path / "model", End.LAST)
         for name, factor in factors.items():
             fixture.tensors[name] *= factor
         fixture.write()
@@ -45,6 +48,22 @@ def severities(tmp_path):
 )
 def test_the_error_is_the_one_that_the_source_shows(severities, name, factor, echo):
     assert severities({f"{name}.weight_scale_2": factor}) == {"global-scale-off": "error", echo: "info"}
+
+
+@pytest.mark.parametrize(
+    ("factor", "error", "echo"),
+    [(math.nan, "bad-kv-scale", "non-finite-values"), (1e12, "absurd-scale", "absurd-magnitude")],
+)
+def test_a_kv_scale_is_scanned_and_yet_gives_one_error(severities, factor, error, echo):
+    found = severities({"model.layers.1.self_attn.k_proj.k_scale": factor}, "llama-modelopt-fp8kv")
+    assert found == {error: "error", echo: "info"}
+
+
+def test_a_dead_expert_is_one_warning(tmp_path):
+    fixture = Fixture(CHECKPOINTS / "qwen3-moe-modelopt", tmp_path / "model", End.LAST)
+    values.dead_expert.plant_in(fixture)
+    found = {finding.rule: finding.severity for finding in check(str(fixture.folder), Settings(device="cpu")).findings}
+    assert found == {"dead-expert": "warning", "scale-outlier": "info"}
 
 
 @pytest.mark.parametrize("other", [UP, DOWN])

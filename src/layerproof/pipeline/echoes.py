@@ -1,4 +1,4 @@
-"""A wrong global scale gives one error, though `structure` sees it among its peers and `projections` by the source."""
+"""One wrong number gives one error, though both `structure` and `projections` see it."""
 
 from collections.abc import Sequence
 
@@ -6,27 +6,37 @@ from layerproof.core.findings import Finding
 from layerproof.engines.engine import FUSED_GROUPS
 from layerproof.models.names import Role, role_of
 
-CAUSES = ("global-scale-off", "global-scale-inverted")  # these say by how much it is wrong
-ECHOES = ("bad-global-scale", "absurd-scale", "scale-outlier", "fused-scale-mismatch")
+ON_SCALES = ("bad-global-scale", "absurd-scale", "scale-outlier", "fused-scale-mismatch")
+# By the rule that says most, those that the same fault also breaks.
+ECHOES = {
+    "global-scale-off": ON_SCALES,
+    "global-scale-inverted": ON_SCALES,
+    "zeroed-tensor": ("scale-outlier",),
+    "dead-expert": ("scale-outlier",),
+    "bad-kv-scale": ("non-finite-values",),
+    "absurd-scale": ("absurd-magnitude",),
+}
 
 
 def echoes_as_info(findings: Sequence[Finding]) -> list[Finding]:
-    """A finding on scales becomes information if the source shows a wrong global scale for all that it names."""
-    causes = [finding for finding in findings if finding.rule in CAUSES and finding.severity == "error"]
-    if not causes:
-        return list(findings)
-    wrong = {name for finding in causes for name in finding.tensors + finding.other_tensors}
-    note = {"severity": "info", "hint": f"Mend {' and '.join(finding.rule for finding in causes)} first."}
-    return [finding.model_copy(update=note) if _is_echo(finding, wrong) else finding for finding in findings]
+    """A finding becomes information if others, at least as grave, explain every tensor that it names."""
+    told = []
+    for finding in findings:
+        as_grave = (other for other in findings if other.severity in ("error", finding.severity))
+        causes = [other for other in as_grave if finding.rule in ECHOES.get(other.rule, ())]
+        if causes and finding.severity != "info" and _is_explained(finding, causes):
+            rules = " and ".join(dict.fromkeys(cause.rule for cause in causes))
+            finding = finding.model_copy(update={"severity": "info", "hint": f"See {rules}, which explains it."})
+        told.append(finding)
+    return told
 
 
-def _is_echo(finding: Finding, wrong: set[str]) -> bool:
+def _is_explained(finding: Finding, causes: Sequence[Finding]) -> bool:
     names = finding.tensors + finding.other_tensors
-    if finding.rule not in ECHOES:
-        return False
+    explained = {name for cause in causes for name in cause.tensors + cause.other_tensors}
     if finding.rule == "fused-scale-mismatch":  # of a pair it names both
-        return set(map(_fused_group, names)) <= set(map(_fused_group, wrong))
-    return wrong.issuperset(names) and len(set(names)) == len(names)  # a weight is named again for its input scale
+        return set(map(_fused_group, names)) <= set(map(_fused_group, explained))
+    return explained.issuperset(names) and len(set(names)) == len(names)  # a weight is named again for its input scale
 
 
 def _fused_group(name: str) -> Role:

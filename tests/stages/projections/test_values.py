@@ -154,10 +154,10 @@ def test_super_weights_dead_experts_and_what_the_source_holds_too_are_no_outlier
     assert verdicts(run(edited("qwen3-moe-bf16", kill_most_experts))) == set()
 
 
-@pytest.mark.parametrize("value", [0, -1])
-def test_one_awq_factor_that_is_not_positive(run, edited, device, value):
+@pytest.mark.parametrize(("value", "source"), [(0, None), (-1, None), (0, "llama-bf16")])
+def test_one_awq_factor_that_is_not_positive(run, edited, device, value, source):
     name = "model.layers.1.self_attn.o_proj.pre_quant_scale"
-    [finding] = run(edited("llama-modelopt-awq", lambda t: t[name][5].fill_(value)), device=device).findings
+    [finding] = run(edited("llama-modelopt-awq", lambda t: t[name][5].fill_(value)), source, device=device).findings
     assert (finding.rule, finding.tensors) == ("bad-awq-factor", [name])
     assert "[0, 5]" in finding.message
 

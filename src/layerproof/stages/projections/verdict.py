@@ -33,6 +33,7 @@ PRECEDENCE = (
     values.NAN_BLOCK_SCALE,
     values.NON_FINITE_VALUES,
     values.NEGATIVE_BLOCK_SCALE,
+    values.BAD_AWQ_FACTOR,
     zeros.ZEROED_TENSOR,
     None,
     values.ABSURD_MAGNITUDE,
@@ -94,13 +95,12 @@ def _without_echoes(faults: list[TensorFault], settings: Settings) -> list[Tenso
     def rank(fault: TensorFault) -> int:
         return PRECEDENCE.index(fault.rule if fault.rule in PRECEDENCE else None)
 
-    first: dict[str, int] = {}
-    for fault in sorted(faults, key=rank):
-        is_error = (fault.severity or fault.rule.severity) == "error" == settings.rules.get(fault.rule.name, "error")
-        if is_error and fault.rule.blame == "checkpoint":
-            first.setdefault(fault.tensor, rank(fault))
-    said = (fault for fault in faults if fault.rule.blame == "checkpoint" and fault.tensor in first)
-    echoes = {fault for fault in said if rank(fault) > first[fault.tensor]}
+    of_weights = [fault for fault in faults if fault.rule.blame == "checkpoint"]
+    first: dict[str, int] = {}  # by weight, to which its AWQ factors belong
+    for fault in sorted(of_weights, key=rank):
+        if (fault.severity or fault.rule.severity) == "error" == settings.rules.get(fault.rule.name, "error"):
+            first.setdefault(fault.tensor.removesuffix(".pre_quant_scale"), rank(fault))
+    echoes = {fault for fault in of_weights if rank(fault) > first.get(fault.tensor, math.inf)}
     return [fault for fault in faults if fault not in echoes]
 
 
