@@ -19,7 +19,6 @@ from layerproof.core.errors import CannotRunError, UsageError
 from layerproof.core.findings import REPAIR_HINT, Finding
 from layerproof.core.identity import ModelIdentity
 from layerproof.core.stages import CHECK_STAGES, Stage
-from layerproof.io.parallel import each
 from layerproof.pipeline.commands import LEFT_TO_VALIDATE
 from layerproof.pipeline.preflight import require_kernels
 from layerproof.pipeline.results import Results
@@ -38,7 +37,7 @@ from layerproof.settings import Settings
 from layerproof.sources.protocol import Origin
 from layerproof.stages import fetch, projections
 from layerproof.stages.context import Context, Request
-from layerproof.store.digests import digest, identity, tensors_of
+from layerproof.store.digests import identity, tensors_of, with_all_digests
 
 RECORD = "layerproof-repairs.json"  # no loader reads it, and it is no part of the fingerprint
 MAX_PASSES = 4  # over the copy. A matrix with every known fault takes three.
@@ -167,9 +166,7 @@ def _identity(original: Checkpoint, measured: Checkpoint) -> ModelIdentity:
         for module, known in measured.digests.items()
         if set(tensors.get(module, ())) == set(tensors_of(measured, module))
     }
-    sizes = {module: sum(tensor.length for tensor in tensors[module]) for module in tensors if module not in digests}
-    digests.update(each("hash the original", sizes, lambda module, advance: digest(tensors[module], advance), 1))
-    return identity(original.with_digests(digests))
+    return identity(with_all_digests(original.with_digests(digests)))
 
 
 def _with_record(draft: Draft, record: RepairRecord) -> Content:

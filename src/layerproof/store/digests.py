@@ -12,6 +12,7 @@ from layerproof.checkpoint.selection import companions
 from layerproof.core.identity import ModelIdentity
 from layerproof.core.progress import Advance
 from layerproof.io.files import Files
+from layerproof.io.parallel import each
 from layerproof.io.ranges import ByteRange, OpenFiles, joined, pieces, reading
 from layerproof.io.tensors import StoredTensor
 from layerproof.store.layout import Layout, lay_out
@@ -31,6 +32,14 @@ def tensors_of(checkpoint: Checkpoint, module: str) -> list[StoredTensor]:
     """What `checkpoint.digests[module]` is the digest of: the tensors as stored, before a `Weight` reshapes any."""
     names = (tensor.name for weight in checkpoint.modules[module] for tensor in weight.tensors)
     return [checkpoint.tensors[name] for name in dict.fromkeys(names)]  # weights may share a scale
+
+
+def with_all_digests(checkpoint: Checkpoint) -> Checkpoint:
+    """Reads only the modules that have not been hashed."""
+    left = {module: tensors_of(checkpoint, module) for module in checkpoint.modules if module not in checkpoint.digests}
+    sizes = {module: sum(tensor.length for tensor in tensors) for module, tensors in left.items()}
+    hashed = each("hash", sizes, lambda module, advance: digest(left[module], advance), at_once=1)
+    return checkpoint.with_digests(dict(hashed))
 
 
 def identity(checkpoint: Checkpoint) -> ModelIdentity:

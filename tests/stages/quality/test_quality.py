@@ -10,8 +10,8 @@ from layerproof.device.worker import Worker
 from layerproof.settings import Settings
 from layerproof.settings.sections import QualitySettings
 from layerproof.stages.quality import check_quality
-from layerproof.stages.quality.fingerprints import with_all_digests
 from layerproof.stages.quality.text import cut_windows, read_text
+from layerproof.store.digests import with_all_digests
 from tests.support.checkpoints import CHECKPOINTS, QUANTISED, copy_of, source_of
 from tests.support.streaming import TINY, quality_of, random_model, reconfigure, rewrite, rules_of, sharded
 

@@ -14,7 +14,6 @@ from layerproof.checkpoint.description import Checkpoint
 from layerproof.core import progress
 from layerproof.core.errors import TransientError
 from layerproof.device.inventory import devices
-from layerproof.io.parallel import each
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
@@ -23,7 +22,7 @@ from layerproof.stages.projections.measurements import LayerResult
 from layerproof.stages.projections.plan import plan_layers
 from layerproof.stages.projections.runner import measure_or_explain
 from layerproof.stages.projections.verdict import judge
-from layerproof.store.digests import digest, tensors_of
+from layerproof.store.digests import with_all_digests
 
 # Gives a result for every job, in order, however any of them ends.
 MeasureLayers = Callable[[Sequence[LayerJob], Settings], list[LayerResult]]
@@ -58,15 +57,13 @@ def run(context: Context, measure_layers: MeasureLayers = measure_in_threads) ->
     by_module |= {result.module: result for result in measure_layers(left, settings)}
     results = [by_module[job.module] for job in plan.jobs]
     checkpoint = checkpoint.with_digests({result.module: result.digest for result in results if result.digest})
-    source = source and _with_all_digests(source, results)
+    source = source and _hashed(source, results)
     return judge(plan, results, settings), replace(context, checkpoint=checkpoint, source=source)
 
 
-def _with_all_digests(source: Checkpoint, results: Sequence[LayerResult]) -> Checkpoint:
+def _hashed(source: Checkpoint, results: Sequence[LayerResult]) -> Checkpoint:
     """The layers have hashed most of the source's modules. The others are read here."""
-    digests = {module: found for result in results for module, found in result.source_digests.items()}
-    tensors = {module: tensors_of(source, module) for module in source.modules if module not in digests}
-    sizes = {module: sum(tensor.length for tensor in tensors[module]) for module in tensors}
+    source = source.with_digests(dict(pair for result in results for pair in result.source_digests.items()))
     with contextlib.suppress(TransientError):  # the findings stand without a fingerprint
-        digests.update(each("hash the source", sizes, lambda module, advance: digest(tensors[module], advance), 1))
-    return source.with_digests(digests)
+        return with_all_digests(source)
+    return source

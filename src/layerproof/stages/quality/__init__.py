@@ -10,9 +10,10 @@ from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
 from layerproof.stages.keeping import kept_outcome
-from layerproof.stages.quality.fingerprints import fingerprint_of, is_as_hashed, with_all_digests
+from layerproof.stages.quality.fingerprints import fingerprint_of, is_as_hashed
 from layerproof.stages.quality.metrics import QualityMetrics
 from layerproof.stages.quality.text import read_text
+from layerproof.store.digests import with_all_digests
 from layerproof.store.home import area
 from layerproof.streaming.watchdog import call_with_watchdog
 

@@ -2,19 +2,8 @@
 
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.checkpoint.selection import own_stamps
-from layerproof.core import progress
 from layerproof.io.files import LocalFiles
-from layerproof.store.digests import digest, file_digest, identity, tensors_of
-
-
-def with_all_digests(checkpoint: Checkpoint) -> Checkpoint:
-    """Reads only the modules that no earlier stage has hashed."""
-    unhashed = {name: tensors_of(checkpoint, name) for name in checkpoint.modules if name not in checkpoint.digests}
-    if not unhashed:
-        return checkpoint
-    total = sum(tensor.length for tensors in unhashed.values() for tensor in tensors)
-    with progress.track("quality: hash", total, "bytes") as advance:
-        return checkpoint.with_digests({name: digest(tensors, advance) for name, tensors in unhashed.items()})
+from layerproof.store.digests import file_digest, identity, with_all_digests
 
 
 def fingerprint_of(checkpoint: Checkpoint) -> list[str]:

@@ -13,11 +13,12 @@ from layerproof.core.errors import CannotRunError
 from layerproof.core.units import GB
 from layerproof.settings import Settings
 from layerproof.stages.quality.drift import Drift, first_tokens, first_windows
-from layerproof.stages.quality.fingerprints import fingerprint_of, with_all_digests
+from layerproof.stages.quality.fingerprints import fingerprint_of
 from layerproof.stages.quality.ranges import Ranges, RangeStats
 from layerproof.stages.quality.source_pass import SourcePass, kept_pass
 from layerproof.stages.quality.text import SHORT_CONTEXT
 from layerproof.store.cache import cache_key
+from layerproof.store.digests import with_all_digests
 from layerproof.streaming.divergence import Scores, score
 from layerproof.streaming.emulation import WEIGHTS_ONLY, Emulation, Emulator, Observer, Quantisation
 from layerproof.streaming.memory import Result, free_host_bytes, run_within_cap
