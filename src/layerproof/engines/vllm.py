@@ -152,7 +152,7 @@ def _config_refusals(declaration: Declaration, written: Mapping[str, Any], model
             yield f"the algorithm {algorithm or 'null'} from {file} in this form"
         if not (is_modelopts or written.get("quant_method")):
             yield f"{file} whose producer.name is not modelopt"
-    elif "NVFP4" in algorithm and not written.get("quant_method"):
+    elif not written.get("quant_method") and (declaration.default != PLAIN or declaration.layers):  # it loads it plain
         yield f"{file} whose quantisation config has no quant_method"
     if table.get(key := _list_key(declaration), []) is None:
         yield f"{file} whose {key} is null"

@@ -5,6 +5,7 @@ import torch
 
 from layerproof.checkpoint.opening import open_folder
 from layerproof.selftest.faults import dialects
+from layerproof.selftest.faults.completeness import in_fp8
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from layerproof.stages.structure import check_structure
@@ -220,6 +221,15 @@ def test_what_vllm_asks_of_hf_quant_config_json_alone(copy, edit):
     assert findings_of(fixture, VLLM) == []
     edit(fixture.quant_config)
     assert_refused_by("vLLM", VLLM, fixture, "engine-refuses", "hf_quant_config.json")
+
+
+@pytest.mark.parametrize("rewrite", [lambda _: None, dialects.in_modelopt_fp8, in_fp8], ids=["nvfp4", "fp8", "mixed"])
+def test_vllm_needs_a_quant_method_whatever_the_algorithm(copy, rewrite):
+    fixture = copy("llama-modelopt")
+    rewrite(fixture)
+    assert findings_of(fixture, VLLM) == []
+    del fixture.declarations[0]["quant_method"]
+    assert_refused_by("vLLM", VLLM, fixture, "engine-refuses", "config.json")
 
 
 def test_no_architectures(copy):

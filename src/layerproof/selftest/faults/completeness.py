@@ -165,12 +165,7 @@ def draft_that_maps_past_the_vocabulary(fixture: Fixture) -> str:
 def in_fp8(fixture: Fixture) -> str:
     """Turns one projection into valid FP8, and declares the mixture."""
     name = fixture.site("o_proj")
-    values = fixture.values(name)
-    scale, inputs = values.abs().amax() / MAX_SCALE, torch.tensor(0.01)
-    fixture.take(name)
-    fixture.put(
-        name, {"weight": (values / scale).to(torch.float8_e4m3fn), "weight_scale": scale, "input_scale": inputs}
-    )
+    to_fp8(fixture, name)
     layers = {weight.name: {"quant_algo": "NVFP4"} for weight in fixture.weights if weight.format is Format.NVFP4}
     fp8 = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
     for table in fixture.declarations:
@@ -179,6 +174,15 @@ def in_fp8(fixture: Fixture) -> str:
         else:
             table["config_groups"]["fp8"] = {"targets": [name], "weights": fp8, "input_activations": fp8}
     return name
+
+
+def to_fp8(fixture: Fixture, name: str) -> None:
+    values = fixture.values(name)
+    scale, inputs = values.abs().amax() / MAX_SCALE, torch.tensor(0.01)
+    fixture.take(name)
+    fixture.put(
+        name, {"weight": (values / scale).to(torch.float8_e4m3fn), "weight_scale": scale, "input_scale": inputs}
+    )
 
 
 def _remove(fixture: Fixture, module: str) -> str:

@@ -9,6 +9,7 @@ from layerproof.formats.nvfp4.format import BLOCK, MAX_SCALE
 from layerproof.formats.nvfp4.swizzle import swizzle
 from layerproof.formats.weight import Dialect, Format
 from layerproof.selftest.fault import fault
+from layerproof.selftest.faults.completeness import to_fp8
 from layerproof.selftest.fixture import Fixture
 
 FP8_TILE = 128
@@ -63,6 +64,13 @@ def block_fp8_scale_without_its_inv(fixture: Fixture) -> str:
     name = fixture.site()
     fixture.tensors[f"{name}.weight_scale"] = fixture.tensors.pop(f"{name}.weight_scale_inv")
     return name
+
+
+@fault("engine-refuses", target="vllm:h100")
+def modelopts_fp8_without_a_quant_method(fixture: Fixture) -> str:
+    in_modelopt_fp8(fixture)
+    del fixture.declarations[0]["quant_method"]
+    return CONFIG
 
 
 @fault("wrong-quantisation-status", "warning")
@@ -131,6 +139,14 @@ def in_block_fp8(fixture: Fixture, *, packed: bool = True) -> None:
             scales = scale.expand([-(-size // FP8_TILE) for size in values.shape]).contiguous()
             fixture.put(name, {"weight": (values / scale).to(torch.float8_e4m3fn), "weight_scale_inv": scales})
     _declare(fixture, "fp8", weight_block_size=[FP8_TILE] * 2, modules_to_not_convert=_plain_matrices(fixture))
+
+
+def in_modelopt_fp8(fixture: Fixture) -> None:
+    """With one scale for each matrix and one for its inputs."""
+    fixture.only_in(Dialect.MODELOPT)
+    for name in _quantised(fixture):
+        to_fp8(fixture, name)
+    _declare(fixture, Dialect.MODELOPT.value, quant_algo="FP8", ignore=_plain_matrices(fixture))
 
 
 def _respell(fixture: Fixture, dialect: Dialect, **config: object) -> None:
