@@ -15,6 +15,7 @@ from layerproof.models.names import Role, role_of
 CONCATENATED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
 # Granite's stacks of experts, which quantisers store one by one under the usual names.
 STACK_PARTS = {"mlp.input_linear": "mlp.experts.gate_up_proj", "mlp.output_linear": "mlp.experts.down_proj"}
+BY_TOKEN = (Role("", None, None, "embed_tokens"), Role("", None, None, "lm_head"))  # these have a row for each
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Matching:
     misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)  # ours, the source's
     unmatched: list[Weight] = field(default_factory=list)  # in the checkpoint only
     missing: list[Weight] = field(default_factory=list)  # in the source only
+    # An embedding and a head whose vocabulary was padded or cut, with our rows and the source's. They are paired too.
+    resized: dict[str, tuple[int, int]] = field(default_factory=dict)
     pruned_routers: list[str] = field(default_factory=list)
     columns: dict[str, Sequence[int]] = field(default_factory=dict)  # of the source's, for a pruned router's bias
 
@@ -79,6 +82,7 @@ def match(checkpoint: Checkpoint, source: Checkpoint, find_experts: FindExperts 
     by_name = {matrix.name: matrix for role, matrix in theirs.items() if role[:2] not in kept}
     by_role = dict(ours)
     interleaved = family_of(source.text_config).interleaved_gate_up
+    may_be_resized = _fits_its_vocabulary(checkpoint, by_role) and _fits_its_vocabulary(source, theirs)
     matching = Matching()
     used: set[str] = set()
     for role, matrix in ours:
@@ -98,6 +102,9 @@ def match(checkpoint: Checkpoint, source: Checkpoint, find_experts: FindExperts 
                 matching.pruned_routers.append(matrix.name)
             elif role.is_router_bias and (matrix.shape, shape) == ((1, len(experts)), (1, total)):
                 matching.columns[matrix.name], shape = experts, matrix.shape
+        if same and may_be_resized and role in BY_TOKEN and shape != matrix.shape and shape[1] == matrix.shape[1]:
+            matching.resized[matrix.name] = matrix.shape[0], shape[0]
+            parts, shape = _shared_tokens(matrix, same), matrix.shape
         if shape == matrix.shape:
             matching.pairs[matrix.name] = parts
         else:
@@ -109,6 +116,17 @@ def match(checkpoint: Checkpoint, source: Checkpoint, find_experts: FindExperts 
         if matrix.name not in used and not {role, role._replace(expert=None)} & excused
     ]
     return matching
+
+
+def _fits_its_vocabulary(model: Checkpoint, by_role: dict[Role, Weight]) -> bool:
+    vocabulary = Architecture(model.text_config).size("vocab_size")
+    return all(by_role[role].shape[0] == vocabulary for role in BY_TOKEN if role in by_role)
+
+
+def _shared_tokens(ours: Weight, theirs: Weight) -> tuple[Rows, ...]:
+    """The source's rows, as far as both have them. Rows that pad ours have no original, and stand for themselves."""
+    rows, their_rows = ours.shape[0], theirs.shape[0]
+    return (Rows(theirs, range(rows)),) if rows < their_rows else (whole(theirs), Rows(ours, range(their_rows, rows)))
 
 
 def _renumbered(theirs: dict[Role, Weight], kept: dict[tuple[str, int | None], Sequence[int]]) -> dict[Role, Weight]:

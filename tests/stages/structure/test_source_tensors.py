@@ -2,13 +2,16 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from layerproof.pipeline.commands import check, inspect
+from layerproof.selftest.faults.tokenizer import editing
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from tests.support.checkpoints import CHECKPOINTS
 
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
+QWEN3_SOURCE = CHECKPOINTS / "qwen3-moe-bf16"
 
 
 @pytest.fixture
@@ -63,6 +66,49 @@ def test_a_source_of_another_family_is_one_finding(command, source):
 
 def test_a_source_that_only_its_values_give_away_is_one_finding():
     assert found(check, "llama-ct", CHECKPOINTS.parent / "exports/gemma3-bf16") == [("wrong-source", "error")]
+
+
+def with_rows(rows, declared=None, spoil=None):
+    """Cuts the vocabulary of 272, of which the tokenizer uses 258, or pads it with zeros."""
+
+    def change(fixture):
+        fixture.config["vocab_size"] = declared or rows
+        for name in fixture.sites("embed_tokens") + fixture.sites("lm_head"):
+            table = fixture.tensors[f"{name}.weight"]
+            fixture.put(name, {"weight": F.pad(table, (0, 0, 0, rows - len(table)))})
+        if spoil:
+            fixture.tensors["model.embed_tokens.weight"][spoil[0], 0] = spoil[1]
+
+    return change
+
+
+@pytest.mark.parametrize("rows", [258, 320])
+def test_rows_that_no_token_has_may_come_and_go(edited, rows):
+    report = check(str(edited("qwen3-moe-ct", with_rows(rows))), Settings(device="cpu", source=str(QWEN3_SOURCE)))
+    assert (report.verdict, report.findings) == ("pass", [])
+    assert sum("48 rows that pad" in entry.what for entry in report.not_checked) == 2 * (rows == 320)
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        (with_rows(320, spoil=(271, 1)), "plain-tensor-differs"),
+        (with_rows(258, spoil=(257, 1)), "plain-tensor-differs"),
+        (with_rows(320, spoil=(319, torch.inf)), "non-finite-values"),
+        (with_rows(320, declared=272), "source-shape-mismatch"),
+        (with_rows(257), "source-shape-mismatch"),
+    ],
+)
+def test_another_size_of_vocabulary_hides_no_fault(edited, change, rule):
+    assert (rule, "error") in found(check, edited("llama-ct", change), "llama-bf16")
+
+
+@pytest.mark.parametrize(("kind", "is_fault"), [("pad_token", False), ("mask_token", True)])
+def test_of_new_tokens_only_the_pad_token_may_have_a_row_that_the_source_lacks(edited, kind, is_fault):
+    model, source = edited("llama-ct", with_rows(320)), edited("llama-ct", with_rows(258))
+    with editing(model / "tokenizer_config.json") as config:
+        config[kind] = "<new>"
+    assert (("source-shape-mismatch", "error") in found(inspect, model, source)) == is_fault
 
 
 def test_a_router_bias_may_be_as_narrow_as_the_sources_and_no_narrower(edited):

@@ -82,6 +82,7 @@ def _job(plan: ProjectionsPlan, module: str, found: list[Matrix]) -> LayerJob:
         extras = matrices(Weight(tensor.name, Format.PLAIN, data=tensor))  # scanned, though the source has none
         planned += [Matrix(extra, role_of(extra.name)) for extra in extras if 0 not in extra.shape]
     theirs = {tensor.name for matrix in planned for rows in matrix.source for tensor in rows.weight.tensors}
+    theirs &= plan.source_module_of.keys()  # the rows that pad a vocabulary are our own
     source_modules = dict.fromkeys(plan.source_module_of[name] for name in sorted(theirs))
     role = role_of(module)
     return LayerJob(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.checkpoint.matching import Matching
 from layerproof.checkpoint.recipe import declared_transforms
-from layerproof.core.findings import Finding, Rule, Severity, Violation
+from layerproof.core.findings import Finding, NotChecked, Rule, Severity, Violation
 from layerproof.formats.weight import Weight
 from layerproof.models.architecture import Architecture
 from layerproof.models.names import Role, role_of
@@ -35,8 +35,9 @@ def by_headers(checkpoint: Checkpoint, source: Checkpoint, matching: Matching) -
         return wrong_source(source, "the two have no tensor in common.") if unmatched else None
     embeddings = [name for name in (*pairs, *misshapen) if is_embedding(role_of(name))] if misshapen else []
     other_width = any(misshapen[name][0][1] != misshapen[name][1][1] for name in embeddings if name in misshapen)
-    if len(misshapen) > max(2, shared / (8 if other_width else 2)) and misshapen.keys() >= set(embeddings):
-        detail = f"{len(misshapen):,} of the {shared:,} tensors that they share differ, unquantised ones among them."
+    differing = misshapen.keys() | matching.resized.keys()
+    if len(differing) > max(2, shared / (8 if other_width else 2)) and differing.issuperset(embeddings):
+        detail = f"{len(differing):,} of the {shared:,} tensors that they share differ, unquantised ones among them."
         return wrong_source(source, detail)
     ours, theirs = (model.text_config.get("model_type") for model in (checkpoint, source))
     if ours and theirs and ours != theirs and min(len(unmatched), len(matching.missing)) > shared / 4:
@@ -51,7 +52,8 @@ def is_embedding(role: Role) -> bool:
 SOURCE_SHAPE_MISMATCH = Rule(
     "source-shape-mismatch",
     summary="A tensor's shape is not that of the source's.",
-    why="It was cut, padded or split on the way.",
+    why="It was cut, padded or split on the way. An embedding and a head may gain or lose rows that no token has, if "
+    "vocab_size goes with them.",
     hint="Export it again, without tensor parallelism or padding.",
     repair="with --source, if the config has the source's shape",
 )
@@ -69,8 +71,30 @@ def shapes(context: StructureContext) -> Findings:
     for name, (ours, theirs) in context.matching.misshapen.items():
         rule = WEIGHT_TRANSPOSED if ours == theirs[::-1] else SOURCE_SHAPE_MISMATCH
         cases[rule].append(Violation(name, f"is {list(ours)} where the source's is {list(theirs)}"))
+    for name, (rows, their_rows) in context.matching.resized.items():
+        if detail := _tokens_concerned(context, rows, their_rows):
+            cases[SOURCE_SHAPE_MISMATCH].append(
+                Violation(name, f"has {rows:,} rows where the source's has {their_rows:,}, and {detail}")
+            )
+        elif rows > their_rows:
+            what = f"the {rows - their_rows:,} rows that pad {name}, against the source"
+            yield NotChecked(what=what, why="it has no such rows, and no prompt has their tokens")
     for rule, violations in cases.items():
         yield from rule.over(violations)
+
+
+def _tokens_concerned(context: StructureContext, rows: int, their_rows: int) -> str | None:
+    """Why the rows that only one of the two has are more than padding. A new pad token may be given one."""
+    text, source = context.text, context.source_text
+    assert source is not None
+    between = range(min(rows, their_rows), max(rows, their_rows))
+    if not text.tokenizer and rows < their_rows:
+        return "no tokenizer shows that the others were unused"
+    if text.tokenizer and text.tokenizer.last_piece[1] >= between.start:
+        return f"the tokenizer's ordinary pieces go up to {text.tokenizer.last_piece[1]:,}"
+    unused = {*source.added_tokens, text.named_tokens.get("pad_token")} - {*text.tokens_in_prompts}
+    ids = (id for token, id in text.added_tokens.items() if rows < their_rows or token not in unused)
+    return next((f"{text.token_named(id)} lies between" for id in ids if id in between), None)
 
 
 EXPERTS_PRUNED = Rule(
