@@ -21,7 +21,7 @@ from layerproof.stages.structure import check_structure
 from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 from layerproof.store.digests import identity
 
-EOS_ID, START_ID, END_ID = 253, 254, 255
+BOS_ID, EOS_ID, START_ID, END_ID = 252, 253, 254, 255
 NAMED = "additional_chat_templates"
 
 
@@ -327,6 +327,23 @@ def turns(each, end=""):
 )
 def test_where_a_turn_ends(template, stops, expected, model):
     write(model / TEMPLATE_FILE, template)
+    update(model / GENERATION_CONFIG, eos_token_id=stops)
+    assert verdicts(model) == ([f"warning {expected}"] if expected else [])
+
+
+@pytest.mark.parametrize(
+    ("template", "stops", "expected"),
+    [
+        (TEMPLATE, [END_ID], "stop-tokens-disagree"),
+        (TEMPLATE, [BOS_ID], "never-stops"),
+        (TEMPLATE, [END_ID, BOS_ID], None),  # a GPT-2 that was taught to chat
+        (turns("TEXT{{ eos_token }}"), [BOS_ID], None),  # as DialoGPT
+        (None, [BOS_ID], None),  # as GPT-2
+    ],
+)
+def test_one_token_as_both_bos_and_eos(template, stops, expected, model):
+    write(model / TEMPLATE_FILE, template) if template else (model / TEMPLATE_FILE).unlink()
+    update(model / TOKENIZER_CONFIG, eos_token=BOS)
     update(model / GENERATION_CONFIG, eos_token_id=stops)
     assert verdicts(model) == ([f"warning {expected}"] if expected else [])
 

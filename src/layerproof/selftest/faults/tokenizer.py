@@ -151,6 +151,13 @@ def stop_token_of_another_vocabulary(fixture: Fixture) -> str:
     return GENERATION_CONFIG
 
 
+@fault("stop-tokens-disagree", "warning")
+def eos_token_set_to_bos(fixture: Fixture) -> str:
+    with editing(fixture.folder / TOKENIZER_CONFIG) as config:
+        config["eos_token"] = config["bos_token"]
+    return TOKENIZER_CONFIG
+
+
 @fault("stop-tokens-differ", with_source=True)
 def stop_tokens_cut_to_one(fixture: Fixture) -> str:
     return nothing_stops_at_a_turns_end.plant(fixture)

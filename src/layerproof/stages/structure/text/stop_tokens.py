@@ -87,6 +87,13 @@ def _faults(context: StructureContext) -> Iterator[Finding]:
         if file != CONFIG or max(listed, default=0) < context.architecture.size("vocab_size"):  # else impossible-config
             yield STOP_TOKENS_DISAGREE.at(message, [file, TOKENIZER_CONFIG])
     elif text.tokenizer:
+        if ends and not own <= listed | end_ids and own == {text.tokenizer.id_of("bos_token")}:
+            message = (
+                f"The tokenizer's eos_token is its bos_token, {_listed(text, own)}, "
+                f"though the chat template ends a turn with {ends[0]!a}."
+            )
+            hint = f"Set eos_token in {TOKENIZER_CONFIG} to the token that ends a turn."
+            yield STOP_TOKENS_DISAGREE.at(message, [TOKENIZER_CONFIG], hint=hint)
         for name in (GENERATION_CONFIG, CONFIG):
             if words := _ordinary(text, text.eos_ids[name]):
                 message = f"The eos_token_id of {name} has {_listed(text, words)}, which is ordinary text."
