@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +47,21 @@ def generation_config_refusal(folder: Path) -> str | None:
     except Exception as error:
         return _reason(error, folder)
     return None
+
+
+def model_types_of(architecture: str) -> list[str]:
+    """Those whose code has this class. Empty if transformers does not know it."""
+    from transformers.models.auto import modeling_auto
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
+
+    tables = (table for name, table in vars(modeling_auto).items() if re.fullmatch(r"MODEL_\w*MAPPING_NAMES", name))
+    rows = (row for table in tables for row in table.items())
+    modules = {model_type_to_module_name(key) for key, names in rows if architecture in _listed(names)}
+    return [key for key in CONFIG_MAPPING_NAMES if model_type_to_module_name(key) in modules]
+
+
+def _listed(names: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else names
 
 
 def _fields(config: Any) -> Iterator[str]:

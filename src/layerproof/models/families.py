@@ -53,6 +53,10 @@ _ROWS = {
     "dory": Family(counts_per_layer=2),
 }
 _FAMILIES = {model_type: family for model_types, family in _ROWS.items() for model_type in model_types.split()}
+# These compute alike wherever their keys agree.
+SAME_MODEL_TYPE = {"mistral": "llama", "ministral": "llama", "kimi_k2": "deepseek_v3"}
+# Engines serve all these with one class, which the config's keys steer.
+DEEPSEEK_LINE = frozenset({"deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k2"})
 # A draft model borrows its model_type, and is not built as that family is.
 DRAFT = Family(final_norm=False, first_layer_lacks="input_layernorm")
 EAGLE3 = replace(_LLAMA, layer_parts=(*_PRE_NORM, "hidden_norm"))

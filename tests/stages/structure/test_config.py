@@ -284,6 +284,25 @@ def test_the_model_that_the_config_calls_for(tmp_path, name, changes, expected, 
 
 
 @pytest.mark.parametrize(
+    ("name", "architecture", "changes", "severity"),
+    [
+        ("llama-ct", "GemmaForCausalLM", {}, "error"),
+        ("qwen3-moe-ct", "Qwen3ForCausalLM", {}, "error"),
+        ("qwen3-moe-ct", "Qwen3VLMoeForConditionalGeneration", {}, "error"),
+        ("llama-ct", "LlamaForCasualLM", {}, "warning"),
+        ("deepseek-v3-ct", "DeepseekV2ForCausalLM", {}, "warning"),
+        ("llama-ct", "MistralForCausalLM", {}, None),
+        ("llama-ct", "LlamaForSequenceClassification", {}, None),
+        ("llama-ct", "GemmaForCausalLM", OWN_CLASS, None),
+        ("llama-ct", "LlamaForCausalLM", UNKNOWN, None),
+    ],
+)
+def test_an_architecture_against_the_model_type(tmp_path, name, architecture, changes, severity):
+    outcome = outcome_of(edited(name, tmp_path, {"architectures": [architecture]} | changes))
+    assert_finds(outcome, severity and f"{severity} wrong-architecture", architecture)
+
+
+@pytest.mark.parametrize(
     ("ours", "theirs", "expected", "words"),
     [
         ({"architectures": ["Gemma2ForCausalLM"]}, {}, "error config-differs", "architectures"),

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from layerproof.core.findings import Finding
+from layerproof.stages.structure.configs import architectures
 from layerproof.stages.structure.context import StructureContext
 from layerproof.stages.structure.quantisation import siblings
 from layerproof.stages.structure.tensors import layers, parts, shapes, wrappers
 from tests.support.headers import from_headers
 
 EXPERTS = 16
+QUESTIONS = (architectures, wrappers, layers, parts, shapes, siblings)
 
 
 def as_saved(model_type):
@@ -43,7 +45,7 @@ def test_no_architecture_draws_a_finding_about_its_names_or_shapes():
         except Exception:  # some cannot be built from their own defaults
             continue
         context = StructureContext(from_headers(*saved), [])
-        checks = (check for question in (wrappers, layers, parts, shapes, siblings) for check in question.CHECKS)
+        checks = (check for question in QUESTIONS for check in question.CHECKS)
         findings = (result for check in checks for result in check(context) if isinstance(result, Finding))
         found[model_type] = [finding.message for finding in findings if finding.rule != "missing-mtp"]
     assert len(found) > 0.8 * len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)

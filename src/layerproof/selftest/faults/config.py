@@ -121,6 +121,12 @@ def architecture_named_by_fsdp(fixture: Fixture) -> str:
     return CONFIG
 
 
+@fault("wrong-architecture")
+def architecture_of_another_family(fixture: Fixture) -> str:
+    fixture.config["architectures"] = ["GraniteForCausalLM"]
+    return CONFIG
+
+
 @fault("impossible-config")
 def more_experts_chosen_than_there_are(fixture: Fixture) -> str:
     fixture.site("experts.down_proj")

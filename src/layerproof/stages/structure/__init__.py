@@ -14,7 +14,16 @@ from layerproof.report.record import Outcome
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
 from layerproof.stages.structure import files
-from layerproof.stages.structure.configs import auto_map, generation, model, processor, source_config, tying, values
+from layerproof.stages.structure.configs import (
+    architectures,
+    auto_map,
+    generation,
+    model,
+    processor,
+    source_config,
+    tying,
+    values,
+)
 from layerproof.stages.structure.context import StructureContext
 from layerproof.stages.structure.quantisation import declarations, scales, siblings, status, unsupported
 from layerproof.stages.structure.targets import fusion, parallelism, rotations, routing, strays, support
@@ -30,6 +39,7 @@ QUESTIONS = (
     wrappers,
     values,
     source_config,
+    architectures,
     generation,
     processor,
     auto_map,

@@ -16,6 +16,7 @@ from layerproof.formats.dialects import nested_text_config
 from layerproof.models import rope
 from layerproof.models.architecture import Architecture
 from layerproof.models.config_keys import ACTIVATION_KEYS, COMPUTED_WITH, EXPERT_COUNTS, flattened, mean_the_same
+from layerproof.models.families import SAME_MODEL_TYPE
 from layerproof.models.mistral import laid_over
 from layerproof.stages.structure.configs.differences import ConfigDifference, differences_in
 from layerproof.stages.structure.configs.rope import rope_differences
@@ -31,8 +32,6 @@ CONTEXT_LENGTHS = ("max_position_embeddings", "model_max_length", "max_seq_len",
 # A class may rename or derive these as it saves them, so without the class only one version's files are compared.
 REWRITTEN = ("layer_types", "layers_block_type", "head_dim")
 USUAL_ACTIVATION = "silu"
-# These compute alike wherever their keys agree.
-SAME_MODEL_TYPE = {"mistral": "llama", "ministral": "llama", "kimi_k2": "deepseek_v3"}
 
 
 class ComparedConfig:
