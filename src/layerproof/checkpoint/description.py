@@ -18,6 +18,7 @@ from layerproof.models import drafts
 from layerproof.models.names import module_of, natural_order
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 QUANT_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"

@@ -57,6 +57,11 @@ def _recipe_keys(checkpoint: Checkpoint) -> set[str]:
     return keys
 
 
+def rotation_endings(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """How the names of the weights end that hold its rotations' matrices."""
+    return tuple(f".{group}_{location}" for group, location in declared_transforms(checkpoint))
+
+
 def declared_transforms(checkpoint: Checkpoint) -> set[tuple[str, str]]:
     """The group and the location of each rotation in compressed-tensors' transform_config."""
     match quantization_config(checkpoint.config):

@@ -28,7 +28,6 @@ class FormatSpec:
     defect: Callable[[Weight], str | None] = lambda weight: None
     two_to_a_byte: bool = False
     rows_per_scale: Callable[[Weight], int] = lambda weight: 1
-    scale_names: str = "weight_scale, weight_scale_inv or scale"  # for the message about an absent one
 
     algorithms: str = "(?!)"  # a regular expression for the values of ModelOpt's quant_algo that declare it
     config_group: Mapping[str, Any] = field(default_factory=dict)  # the keys that declare it in a group's `weights`

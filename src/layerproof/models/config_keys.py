@@ -22,6 +22,7 @@ COMPUTED_WITH = frozenset(
     attn_logit_softcapping final_logit_softcapping logit_scale logits_scaling
     attention_multiplier embedding_multiplier residual_multiplier""".split()  # noqa: SIM905
 )
+GENERATES_TEXT = re.compile(r"CausalLM|ConditionalGeneration|LMHead")  # as a part of `architectures`
 ACTIVATION_KEYS = ("hidden_act", "hidden_activation")
 ACTIVATIONS = frozenset(
     """gelu gelu_10 gelu_accurate gelu_fast gelu_new gelu_python gelu_python_tanh gelu_pytorch_tanh quick_gelu

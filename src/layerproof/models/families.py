@@ -19,6 +19,7 @@ class Family:
     transposed_stacks: bool = False
     transposed_projections: bool = False  # Conv1D modules
     interleaved_gate_up: bool = False
+    approximate_gelu: bool = False  # which its config calls "gelu"
     plain_norms: bool = False  # its norms are known to multiply by w, where some families' multiply by 1 + w
     offset_norms: bool = False  # known to multiply by 1 + w
     fp32_router_bias: bool = False  # as in every published checkpoint
@@ -31,7 +32,8 @@ _DEEPSEEK = replace(_LLAMA, layer_parts=(*_PRE_NORM, "self_attn.kv_a_layernorm")
 _HYPER_CONNECTIONS = tuple(f"{block}_hc.{leaf}" for block in ("attn", "ffn") for leaf in ("base", "fn", "scale"))
 
 _ROWS = {
-    "llama mistral mixtral phi3 qwen2 qwen2_moe gemma gemma2": _LLAMA,
+    "llama mistral mixtral phi3 qwen2 qwen2_moe gemma2": _LLAMA,
+    "gemma": replace(_LLAMA, approximate_gelu=True),
     "llama4_text": replace(_LLAMA, transposed_stacks=True),
     "gpt_oss": replace(_LLAMA, transposed_stacks=True, interleaved_gate_up=True),
     "glm4_moe": replace(_LLAMA, router_bias=True),
@@ -53,6 +55,8 @@ _ROWS = {
     "dory": Family(counts_per_layer=2),
 }
 _FAMILIES = {model_type: family for model_types, family in _ROWS.items() for model_type in model_types.split()}
+# These have no norm in a layer but those among their layer_parts.
+NO_OTHER_NORMS = ("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 # These compute alike wherever their keys agree.
 SAME_MODEL_TYPE = {"mistral": "llama", "ministral": "llama", "kimi_k2": "deepseek_v3"}
 # Engines serve all these with one class, which the config's keys steer.

@@ -6,8 +6,8 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from layerproof.checkpoint.chat import TEMPLATE_FILE
+from layerproof.checkpoint.description import GENERATION_CONFIG
 from layerproof.checkpoint.tokenizer import TOKENIZER, TOKENIZER_CONFIG
-from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 
 VOCABULARY = 256
 NOT_IN_UTF8 = "ÀÁõö÷øùúûüýþÿ"  # bytes, as ByteLevel spells them; leaving them out makes room for the tokens below

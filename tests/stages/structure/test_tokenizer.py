@@ -6,6 +6,7 @@ from importlib.metadata import version
 import pytest
 
 from layerproof.checkpoint.chat import TEMPLATE_FILE
+from layerproof.checkpoint.description import GENERATION_CONFIG
 from layerproof.checkpoint.opening import open_folder
 from layerproof.checkpoint.tokenizer import SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG
 from layerproof.formats.weight import Dialect
@@ -18,7 +19,6 @@ from layerproof.selftest.tokenizer import BOS, EOS, TEMPLATE, TURN_END
 from layerproof.settings import Settings
 from layerproof.sources.protocol import Origin, RemoteFile, RemoteFiles
 from layerproof.stages.structure import check_structure
-from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 from layerproof.store.digests import identity
 
 BOS_ID, EOS_ID, START_ID, END_ID = 252, 253, 254, 255

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from layerproof.checkpoint.description import CONFIG
+from layerproof.checkpoint.description import CONFIG, GENERATION_CONFIG
 from layerproof.checkpoint.selection import template_files, tokenizer_files
 from layerproof.checkpoint.tokenizer import TOKENIZER, TOKENIZER_CONFIG
 from layerproof.io.files import read_json
@@ -13,7 +13,6 @@ from layerproof.repair.copy.edits import CannotMendError, Edits
 from layerproof.repair.copy.originals import content_of_file
 from layerproof.repair.protocol import Mend, Steps, mends
 from layerproof.stages.structure.configs.processor import PREPROCESSOR, PROCESSOR, VIDEO_PREPROCESSOR
-from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 
 CALIBRATION_KEYS = {"tokenizer-truncates": "truncation", "tokenizer-pads": "padding"}
 PROCESSOR_FILES = (PROCESSOR, PREPROCESSOR, VIDEO_PREPROCESSOR)

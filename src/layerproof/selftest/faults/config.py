@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from layerproof.checkpoint.description import CONFIG
+from layerproof.checkpoint.description import CONFIG, GENERATION_CONFIG
 from layerproof.formats.weight import Dialect
 from layerproof.models.names import module_of
 from layerproof.selftest.fault import fault
@@ -148,8 +148,8 @@ def epsilon_that_is_not_a_number(fixture: Fixture) -> str:
 
 @fault("impossible-config")
 def negative_temperature_by_default(fixture: Fixture) -> str:
-    (fixture.folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": -0.6}))
-    return "generation_config.json"
+    (fixture.folder / GENERATION_CONFIG).write_text(json.dumps({"do_sample": True, "temperature": -0.6}))
+    return GENERATION_CONFIG
 
 
 @fault("config-refused")

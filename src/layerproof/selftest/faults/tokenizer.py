@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from layerproof.checkpoint.chat import TEMPLATE_FILE
+from layerproof.checkpoint.description import GENERATION_CONFIG
 from layerproof.checkpoint.tokenizer import TOKENIZER, TOKENIZER_CONFIG
 from layerproof.selftest.fault import fault
 from layerproof.selftest.fixture import Fixture
 from layerproof.selftest.tokenizer import EOS, TEMPLATE, VOCABULARY
-from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 
 TRUNCATION = {"direction": "Right", "max_length": 512, "strategy": "LongestFirst", "stride": 0}
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from layerproof.checkpoint.description import Checkpoint
-from layerproof.checkpoint.recipe import declared_transforms
+from layerproof.checkpoint.recipe import rotation_endings
 from layerproof.core.findings import Finding, NotChecked, Rule, Violation
 from layerproof.engines.engine import FUSED_GROUPS
 from layerproof.formats.grouping import owner_of
@@ -111,7 +111,7 @@ def dropped_tensors(checkpoint: Checkpoint, load: DryLoad) -> Iterator[Finding]:
 
     A rotation's matrix goes into a table that the layers share, where the script cannot follow it.
     """
-    rotations = tuple(f".{group}_{location}.weight" for group, location in declared_transforms(checkpoint))
+    rotations = rotation_endings(checkpoint)
     architecture = Architecture(checkpoint.text_config)
     drafts = range(architecture.layers, architecture.layers + architecture.possible_mtp_layers)
 
@@ -119,7 +119,7 @@ def dropped_tensors(checkpoint: Checkpoint, load: DryLoad) -> Iterator[Finding]:
         role = role_of(owner_of(name))
         is_draft = "mtp" in name or (role.stack == "layers" and role.layer in drafts)
         is_optional = bool(OPTIONAL.search(name) or REBUILT.search(name))
-        return is_draft or is_optional or role.part == "lm_head" or name.endswith(rotations)
+        return is_draft or is_optional or role.part == "lm_head" or owner_of(name).endswith(rotations)
 
     used = [{*rank.otherwise_used, *(name for each in rank.parameters for name in each.sources)} for rank in load.ranks]
     dropped = sorted(set(checkpoint.tensors).difference(*used), key=natural_order)

@@ -25,8 +25,8 @@ from layerproof.stages.structure.configs import (
     values,
 )
 from layerproof.stages.structure.context import StructureContext
-from layerproof.stages.structure.quantisation import declarations, scales, siblings, status, unsupported
-from layerproof.stages.structure.targets import fusion, parallelism, rotations, routing, strays, support
+from layerproof.stages.structure.quantisation import declarations, scales, siblings, unsupported
+from layerproof.stages.structure.targets import fusion, parallelism, rotations, strays, support
 from layerproof.stages.structure.tensors import drafts, layers, parts, router_bias, shapes, source_tensors, wrappers
 from layerproof.stages.structure.text import chat_template, stop_tokens, tokenizer
 
@@ -56,10 +56,8 @@ QUESTIONS = (
     scales,
     fusion,
     declarations,
-    status,
     strays,
     support,
-    routing,
     parallelism,
     rotations,
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from layerproof.checkpoint.config_classes import generation_config_refusal
-from layerproof.checkpoint.description import Checkpoint
+from layerproof.checkpoint.description import GENERATION_CONFIG, Checkpoint
 from layerproof.checkpoint.loader import LoaderError, ask_loader, small_files
 from layerproof.core.findings import NotChecked
 from layerproof.io.files import read_json
@@ -13,7 +13,6 @@ from layerproof.models.config_keys import mean_the_same
 from layerproof.stages.structure.configs.differences import ConfigDifference, differences_in
 from layerproof.stages.structure.configs.values import CONFIG_REFUSED, IMPOSSIBLE_CONFIG
 from layerproof.stages.structure.context import Findings, StructureContext
-from layerproof.stages.structure.context.text_files import GENERATION_CONFIG
 
 
 class SamplingSetting(NamedTuple):

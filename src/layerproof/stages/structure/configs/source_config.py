@@ -140,7 +140,7 @@ def _are_other_families(*architectures: str) -> bool:
 def _slight_differences(
     context: StructureContext, ours: ComparedConfig, theirs: ComparedConfig
 ) -> Iterator[ConfigDifference]:
-    for key in ACTIVATION_KEYS if ours.table.get("model_type") != "gemma" else ():  # whose gelu means the approximation
+    for key in () if context.architecture.family.approximate_gelu else ACTIVATION_KEYS:
         one, other = ours.values.get(key), theirs.values.get(key)
         if ours.declares(key) and one != other and "gelu" in (one, other) and mean_the_same(one, other):
             yield ConfigDifference(key, one, other, "warning")

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from layerproof.checkpoint import chat
-from layerproof.checkpoint.description import CONFIG, Checkpoint, Damage
+from layerproof.checkpoint.description import CONFIG, GENERATION_CONFIG, Checkpoint, Damage
 from layerproof.checkpoint.loader import LoaderError, LoaderLimitError, SmallFiles, ask_loader, small_files
 from layerproof.checkpoint.opening import unreadable
 from layerproof.checkpoint.selection import template_files, tokenizer_files, vocabulary_files
@@ -21,9 +21,7 @@ from layerproof.checkpoint.tokenizer import (
     describe_tokenizer,
 )
 from layerproof.io.files import read_json
-
-GENERATION_CONFIG = "generation_config.json"
-GENERATES_TEXT = re.compile(r"CausalLM|ConditionalGeneration|LMHead")
+from layerproof.models.config_keys import GENERATES_TEXT
 
 
 @dataclass(eq=False)

@@ -177,7 +177,7 @@ def _absent_scale(context: StructureContext, weight: Weight) -> str | None:
     if weight.format is Format.PLAIN:
         return None
     if weight.scales is None:
-        return _suffixes(weight).scales if weight.dialect else weight.format.spec.scale_names
+        return _suffixes(weight).scales if weight.dialect else "weight_scale, weight_scale_inv or scale"
     if weight.format is Format.NVFP4 and (suffix := absent_global_suffix(weight)):
         return suffix
     if weight.format is Format.NVFP4 and weight.global_scale is None:  # which this dialect allows, if it is declared

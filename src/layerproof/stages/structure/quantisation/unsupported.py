@@ -1,4 +1,4 @@
-"""Is the model in a format that we read?"""
+"""Is the model in a format that layerproof reads?"""
 
 from layerproof.core.findings import Rule
 from layerproof.formats.weight import Format
@@ -8,8 +8,8 @@ UNSUPPORTED_FORMAT = Rule(
     "unsupported-format",
     severity="warning",
     summary="Weights are quantised in a dialect or a format that layerproof does not read.",
-    why="They may be sound, but they were not checked, so the run is incomplete.",
-    hint="layerproof reads NVFP4, FP8, MXFP4 and unquantised weights. docs/structure.md lists the dialects.",
+    why="They may be valid, but they were not checked, so the run is incomplete.",
+    hint="Check them with another tool, or export NVFP4, FP8 or MXFP4 in a dialect that docs/structure.md lists.",
 )
 
 

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from layerproof.checkpoint.recipe import declared_transforms
+from layerproof.checkpoint.recipe import rotation_endings
 from layerproof.core.findings import Rule, Violation
+from layerproof.engines import ENGINES
 from layerproof.engines.engine import ModuleKind
 from layerproof.formats.dialects.foreign import is_opaque
 from layerproof.formats.weight import Dialect, Format, Weight
+from layerproof.models.families import NO_OTHER_NORMS
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
 from layerproof.stages.structure.quantisation.declarations import linear_layers
 
@@ -15,9 +17,6 @@ from layerproof.stages.structure.quantisation.declarations import linear_layers
 QUANTISER_STATE = re.compile(r"(?<!_fake)_(quantizer|observer)\.|[._]amax$")
 # All that the well-known families have outside their layers.
 OUTER_PARTS = re.compile(r"(embed_tokens|\w*norm|lm_head|hc_head)\b")
-# These model types have no norm in a layer but those among their family's layer_parts.
-CLOSED_FAMILIES = ("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-READ_DIALECTS = (Dialect.MODELOPT, Dialect.COMPRESSED_TENSORS)
 
 STRAY_TENSOR = Rule(
     "stray-tensor",
@@ -46,9 +45,10 @@ def stray_tensors(context: StructureContext) -> Findings:
 def _strays(context: StructureContext) -> Iterator[tuple[str, str]]:
     """Each tensor's name, and what it is."""
     family, dialects = context.architecture.family, [each.dialect for each in context.schemes.declarations[:1]]
-    is_read = not context.checkpoint.foreign_dialect and all(dialect in READ_DIALECTS for dialect in dialects)
+    has_readers = all(dialect in engine.readers for dialect in dialects for engine in ENGINES.values())
+    is_read = has_readers and not context.checkpoint.foreign_dialect
     linears = {weight.name: weight for weight in linear_layers(context) if weight.defect is None}
-    rotations = tuple(f".{group}_{location}" for group, location in declared_transforms(context.checkpoint))
+    rotations = rotation_endings(context.checkpoint)
     # With no target, the comparison with the source has said as much of these.
     told = {*(weight.name for weight in context.matching.unmatched), *context.matching.misshapen}
     outer = (name for name, role in context.roles.items() if role.layer is None and _is_bare_decoder(context))
@@ -75,9 +75,9 @@ def _strays(context: StructureContext) -> Iterator[tuple[str, str]]:
 
 def _norms_of_another_family(context: StructureContext) -> set[str]:
     """As when a Qwen3 is declared a Llama. One that only some layers have is left to the comparison of layers."""
-    if not (_is_bare_decoder(context) and context.schemes.modules.model_type in CLOSED_FAMILIES):
+    if not (_is_bare_decoder(context) and context.schemes.modules.model_type in NO_OTHER_NORMS):
         return set()
-    if not context.checkpoint.config["architectures"][0].lower().startswith(CLOSED_FAMILIES):
+    if not context.checkpoint.config["architectures"][0].lower().startswith(NO_OTHER_NORMS):
         return set()  # it only borrows the model_type
     own, by_part = context.architecture.family.layer_parts, dict[str, list[str]]()
     for name, role in context.roles.items():

@@ -1,4 +1,4 @@
-"""Does each target's engine load the checkpoint?"""
+"""Does each target's engine load the checkpoint, and does config.json have the keys that it goes by?"""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -45,7 +45,7 @@ def engine_support(context: StructureContext) -> Findings:
                 yield NotChecked(what=what, why="layerproof has no rules for that dialect in that engine")
 
 
-def architectures(context: StructureContext) -> Findings:
+def absent_architectures(context: StructureContext) -> Findings:
     """transformers goes by model_type, and engines by this key."""
     checkpoint = context.checkpoint
     if checkpoint.params is not None or checkpoint.is_draft or "model_type" not in checkpoint.config:
@@ -116,4 +116,26 @@ def _unquantisable(context: StructureContext, engine: Engine) -> dict[str, list[
     return found
 
 
-CHECKS = [engine_support, architectures, expert_formats]
+ROUTING_NOT_DECLARED = Rule(
+    "routing-not-declared",
+    summary="A target takes the routing from keys that config.json lacks, such as DeepSeek-V3's `topk_method`.",
+    why="transformers has that routing built in, so a config that it made has no such keys. Without `topk_method` vLLM "
+    "has no parameter for the router's bias and stops. Without `scoring_func` it silently scores by softmax.",
+    hint="Add the keys to config.json, as the published model has them.",
+    repair="with a --source that has them",
+)
+
+
+def routing_keys(context: StructureContext) -> Findings:
+    """Only with a target: the checkpoint is as transformers saves it."""
+    config, roles = context.checkpoint.text_config, context.condensed.roles.values()
+    if not context.targets or not any(role.is_router_bias for role in roles) or context.checkpoint.params is not None:
+        return
+    for engine in context.engines:
+        if needed := engine.routing_keys_lacking(config):
+            keys = " and ".join(f'"{key}": "{value}"' for key, value in needed.items())
+            message = f"The routers have a bias, so {engine.title} {engine.version} needs {keys} in {CONFIG}."
+            yield ROUTING_NOT_DECLARED.at(message, [CONFIG])
+
+
+CHECKS = [engine_support, absent_architectures, expert_formats, routing_keys]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from layerproof.checkpoint.lone_scales import TABLE_PART, is_table_part
 from layerproof.core.findings import NotChecked, Rule, Violation
 from layerproof.models.architecture import MAX_COUNT, Architecture
+from layerproof.models.config_keys import GENERATES_TEXT
 from layerproof.models.names import Role, with_expert
 from layerproof.stages.structure.context import VISION, Findings, StructureContext
 from layerproof.stages.structure.tensors.expected_parts import MTP_PARTS
@@ -136,7 +137,7 @@ def outer_modules(context: StructureContext) -> Findings:
     heads = [name for name in outside if _HEAD.search(name) and name not in norms]
     embeddings = [name for name in outside if _EMBEDDING.search(name) and name not in norms + heads]
     is_untied = context.config.needs_head
-    generates = re.search(r"CausalLM|ConditionalGeneration|LMHead", str(context.checkpoint.config.get("architectures")))
+    generates = GENERATES_TEXT.search(str(context.checkpoint.config.get("architectures")))
     is_pre_norm = any(role.part in PRE_NORMS and context.in_decoder(role) for role in context.roles.values())
     prefix = re.sub(r"[^.]+$", "", _stem(context, context.decoder))
     cases = []

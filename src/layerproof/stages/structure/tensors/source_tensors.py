@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.checkpoint.matching import Matching
-from layerproof.checkpoint.recipe import declared_transforms
+from layerproof.checkpoint.recipe import rotation_endings
 from layerproof.core.findings import Finding, NotChecked, Rule, Severity, Violation
 from layerproof.formats.weight import Weight
 from layerproof.models.architecture import Architecture
@@ -129,7 +129,7 @@ def unmatched(context: StructureContext) -> Findings:
 
 def _unexplained(context: StructureContext) -> list[Weight]:
     """Scales for the KV cache and the matrices of rotations are new by nature."""
-    rotations = tuple(f".{group}_{location}" for group, location in declared_transforms(context.checkpoint))
+    rotations = rotation_endings(context.checkpoint)
     return [weight for weight in context.matching.unmatched if not weight.name.endswith(CALIBRATED + rotations)]
 
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 
 from layerproof.checkpoint import chat
-from layerproof.checkpoint.description import CONFIG
+from layerproof.checkpoint.description import CONFIG, GENERATION_CONFIG
 from layerproof.checkpoint.tokenizer import SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
 from layerproof.core.findings import Finding, NotChecked, Rule, Severity
 from layerproof.stages.structure.context import Findings, StructureContext
-from layerproof.stages.structure.context.text_files import GENERATION_CONFIG, TextFiles
+from layerproof.stages.structure.context.text_files import TextFiles
 
 STOP_FILES = (GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, CONFIG)
 MARKER = re.compile(r"<\|\w+\|>|<\w*(end|eo[st])\w*>")  # what is surely meant as one token

@@ -3,7 +3,7 @@
 import re
 
 from layerproof.checkpoint.chat import ONE_QUESTION
-from layerproof.checkpoint.description import CONFIG
+from layerproof.checkpoint.description import CONFIG, GENERATION_CONFIG
 from layerproof.checkpoint.opening import unreadable
 from layerproof.checkpoint.tokenizer import PLAIN_TEXT, TOKENIZER, TOKENIZER_CONFIG, LoadFailure
 from layerproof.core.findings import NotChecked, Rule, Severity
@@ -11,7 +11,7 @@ from layerproof.io.files import read_json
 from layerproof.models.drafts import declares_draft
 from layerproof.models.names import role_of
 from layerproof.stages.structure.context import VISION, Findings, StructureContext
-from layerproof.stages.structure.context.text_files import GENERATION_CONFIG, TextFiles, token_ids
+from layerproof.stages.structure.context.text_files import TextFiles, token_ids
 from layerproof.stages.structure.files import damage_findings
 from layerproof.stages.structure.text import source_tokenizer
 
