@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,9 +52,9 @@ def generation_config_refusal(folder: Path) -> str | None:
 
 def model_types_of(architecture: str) -> list[str]:
     """Those whose code has this class. Empty if transformers does not know it."""
-    from transformers.models.auto import modeling_auto
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 
+    modeling_auto = import_module("transformers.models.auto.modeling_auto")  # without torch, `from` gives a placeholder
     tables = (table for name, table in vars(modeling_auto).items() if re.fullmatch(r"MODEL_\w*MAPPING_NAMES", name))
     rows = (row for table in tables for row in table.items())
     modules = {model_type_to_module_name(key) for key, names in rows if architecture in _listed(names)}

@@ -307,6 +307,7 @@ def test_an_architecture_against_the_model_type(tmp_path, name, architecture, ch
     [
         ({"architectures": ["Gemma2ForCausalLM"]}, {}, "error config-differs", "architectures"),
         ({"architectures": ["MistralForCausalLM"]}, {}, "warning config-differs", "architectures"),
+        (*[{"architectures": ["Gemma2ForCausalLM"]}] * 2, "error wrong-architecture", "a class of gemma2"),
         ({"hidden_act": "gelu"}, {"hidden_act": "gelu_pytorch_tanh"}, "warning config-differs", "hidden_act"),
         ({"hidden_act": "gelu_new"}, {"hidden_act": "gelu_pytorch_tanh"}, None, ""),
         ({"bos_token_id": 5}, {}, "warning config-differs", "bos_token_id"),

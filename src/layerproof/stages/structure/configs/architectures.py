@@ -3,9 +3,10 @@
 from layerproof.checkpoint.config_classes import model_types_of
 from layerproof.checkpoint.description import CONFIG
 from layerproof.checkpoint.loader import LoaderError, ask_loader
-from layerproof.core.findings import NotChecked, Rule
+from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.models.drafts import declares_draft
 from layerproof.models.families import DEEPSEEK_LINE, SAME_MODEL_TYPE
+from layerproof.stages.structure.configs.source_config import identity_differences
 from layerproof.stages.structure.context import Findings, StructureContext
 
 WRONG_ARCHITECTURE = Rule(
@@ -25,22 +26,33 @@ def architectures(context: StructureContext) -> Findings:
     match config.get("architectures"):
         case [str(name), *_] if not name.startswith("FSDP"):  # which has its own rule
             try:
-                yield from _judged(context, name, ask_loader(model_types_of, name))
+                finding = _judged(context, name, ask_loader(model_types_of, name))
             except LoaderError as error:
                 yield NotChecked(what=f"the architectures in {CONFIG}", why=str(error))
+                return
+            if finding and not _source_shows_it(context, finding):
+                yield finding
 
 
-def _judged(context: StructureContext, name: str, owners: list[str]) -> Findings:
+def _source_shows_it(context: StructureContext, finding: Finding) -> bool:
+    """Then config-differs has said so, and has given the right name."""
+    source = context.source_config
+    differences = identity_differences(context.config, source) if source and source.written else ()
+    return any(difference.severity in ("error", finding.severity) for difference in differences)
+
+
+def _judged(context: StructureContext, name: str, owners: list[str]) -> Finding | None:
     """A multimodal model may be served by its language model's class."""
     model_type = str(context.checkpoint.config["model_type"])
     ours = {SAME_MODEL_TYPE.get(each, each) for each in (model_type, context.architecture.model_type)}
     said = f"{CONFIG} has the model_type {model_type} and the architecture {name[:80]!a}"
     if not owners and context.architecture.family.known_shapes:
-        yield WRONG_ARCHITECTURE.at(f"{said}, which transformers does not have.", [CONFIG], severity="warning")
-    elif owners and ours.isdisjoint(SAME_MODEL_TYPE.get(each, each) for each in owners):
+        return WRONG_ARCHITECTURE.at(f"{said}, which transformers does not have.", [CONFIG], severity="warning")
+    if owners and ours.isdisjoint(SAME_MODEL_TYPE.get(each, each) for each in owners):
         has_one_class = DEEPSEEK_LINE.issuperset((model_type, *owners))
         message = f"{said}, which is a class of {min(owners, key=len)}."
-        yield WRONG_ARCHITECTURE.at(message, [CONFIG], severity="warning" if has_one_class else "error")
+        return WRONG_ARCHITECTURE.at(message, [CONFIG], severity="warning" if has_one_class else "error")
+    return None
 
 
 CHECKS = [architectures]

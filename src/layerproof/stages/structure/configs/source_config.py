@@ -85,7 +85,7 @@ def against_source(context: StructureContext) -> Findings:
     source = _beside(context.source, context.checkpoint) or source
     are_resolved = bool(config.resolved and source.resolved)
     ours, theirs = (ComparedConfig(each, resolved=are_resolved) for each in (config, source))
-    differences = list(_identity_differences(config, source, ours, theirs))
+    differences = list(identity_differences(config, source))
     unjudged = []
     for key in _changed_keys(ours, theirs):
         if severity := _severity(key, ours, theirs, are_resolved):
@@ -113,10 +113,10 @@ def _beside(checkpoint: Checkpoint, other: Checkpoint) -> ResolvedConfig | None:
     return resolve_config(replace(checkpoint, config=laid_over(checkpoint.config, other.config)))
 
 
-def _identity_differences(
-    config: ResolvedConfig, source: ResolvedConfig, ours: ComparedConfig, theirs: ComparedConfig
-) -> Iterator[ConfigDifference]:
+def identity_differences(config: ResolvedConfig, source: ResolvedConfig) -> Iterator[ConfigDifference]:
     """A multimodal model's language model may be released alone, under its own names."""
+    are_resolved = bool(config.resolved and source.resolved)
+    ours, theirs = (ComparedConfig(each, resolved=are_resolved) for each in (config, source))
     is_alike = ours.is_nested == theirs.is_nested
     one, other = (str((side.whole if is_alike else side.table).get("model_type")) for side in (ours, theirs))
     if SAME_MODEL_TYPE.get(one, one) != SAME_MODEL_TYPE.get(other, other):
