@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from layerproof.pipeline.commands import check, inspect
+from layerproof.selftest.faults import completeness, config
+from layerproof.selftest.faults import source as source_faults
 from layerproof.selftest.faults.tokenizer import editing
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
@@ -46,6 +48,33 @@ def test_each_difference_is_reported_once(edited, command):
         ("source-shape-mismatch", "error"),
         ("unmatched-tensors", "warning"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "rule"),
+    [
+        (completeness.absent_layer, "missing-layer"),
+        (completeness.absent_expert, "missing-expert"),
+        (completeness.absent_router, "missing-from-checkpoint"),
+        (completeness.projection_cut_short, "source-shape-mismatch"),
+        (source_faults.oblong_weight_transposed, "weight-transposed"),
+        (config.epsilon_that_is_not_a_number, "impossible-config"),
+    ],
+    ids=lambda each: getattr(each, "name", ""),
+)
+def test_what_both_the_config_and_the_source_show_is_one_finding(edited, fault, rule):
+    assert found(inspect, edited("qwen3-moe-ct", fault.plant), QWEN3_SOURCE) == [(rule, "error")]
+
+
+def test_a_finding_hides_no_other_fault_and_none_if_it_is_ignored(edited):
+    def change(fixture):
+        completeness.absent_expert.plant(fixture)
+        fixture.take("model.norm")
+
+    assert ("missing-from-checkpoint", "error") in found(inspect, edited("qwen3-moe-ct", change), QWEN3_SOURCE)
+    settings = Settings(source=str(QWEN3_SOURCE), rules={"missing-layer": "ignore"})
+    report = inspect(str(edited("qwen3-moe-ct", completeness.absent_layer.plant)), settings)
+    assert [finding.rule for finding in report.findings] == ["missing-from-checkpoint"]
 
 
 def test_a_part_under_an_unknown_name_is_only_a_warning(edited):
@@ -106,8 +135,8 @@ def test_another_size_of_vocabulary_hides_no_fault(edited, change, rule):
 @pytest.mark.parametrize(("kind", "is_fault"), [("pad_token", False), ("mask_token", True)])
 def test_of_new_tokens_only_the_pad_token_may_have_a_row_that_the_source_lacks(edited, kind, is_fault):
     model, source = edited("llama-ct", with_rows(320)), edited("llama-ct", with_rows(258))
-    with editing(model / "tokenizer_config.json") as config:
-        config[kind] = "<new>"
+    with editing(model / "tokenizer_config.json") as tokens:
+        tokens[kind] = "<new>"
     assert (("source-shape-mismatch", "error") in found(inspect, model, source)) == is_fault
 
 

@@ -27,6 +27,7 @@ MAX_KEYS = 64  # each is tried by itself
 
 @mends(
     "config-differs",
+    "wrong-architecture",
     "engine-refuses",
     "routing-not-declared",
     *dict.fromkeys((*SURE_WARNINGS, *EITHER)),

@@ -26,6 +26,7 @@ from layerproof.stages.structure.configs import (
 )
 from layerproof.stages.structure.context import StructureContext
 from layerproof.stages.structure.quantisation import declarations, scales, siblings, unsupported
+from layerproof.stages.structure.repeats import without_repeats
 from layerproof.stages.structure.targets import fusion, parallelism, rotations, strays, support
 from layerproof.stages.structure.tensors import drafts, layers, parts, router_bias, shapes, source_tensors, wrappers
 from layerproof.stages.structure.text import chat_template, stop_tokens, tokenizer
@@ -79,13 +80,16 @@ def run(context: Context) -> tuple[Outcome, Context]:
     checkpoint, source = context.checkpoint, context.source
     assert checkpoint is not None
     matching = match(checkpoint, source) if source else None
-    return check_structure(checkpoint, context.settings, source, matching), replace(context, matching=matching)
+    outcome = check_structure(checkpoint, context.settings, source, matching)
+    findings = without_repeats(outcome.findings, context.settings.rules)
+    return outcome.model_copy(update={"findings": findings}), replace(context, matching=matching)
 
 
 @gc_paused()
 def check_structure(
     checkpoint: Checkpoint, settings: Settings, source: Checkpoint | None = None, matching: Matching | None = None
 ) -> Outcome:
+    """With every finding, though several may be of one fault: `repair` goes by each of them."""
     context = StructureContext(checkpoint, settings.targets, source, matching)
     if wrong := source and source_tensors.by_headers(checkpoint, source, context.matching):
         context = StructureContext(checkpoint, settings.targets)

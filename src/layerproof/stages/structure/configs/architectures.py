@@ -15,6 +15,7 @@ WRONG_ARCHITECTURE = Rule(
     why="Engines build that class, and refuse the weights or compute something else with them. It is a warning if "
     "engines serve both with one class, and if a well-known family names a class that transformers does not have.",
     hint="Take architectures and model_type from the source model's config.json.",
+    repair="with --source",
 )
 
 

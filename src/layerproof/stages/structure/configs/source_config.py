@@ -20,7 +20,7 @@ from layerproof.models.families import SAME_MODEL_TYPE
 from layerproof.models.mistral import laid_over
 from layerproof.stages.structure.configs.differences import ConfigDifference, differences_in
 from layerproof.stages.structure.configs.rope import rope_differences
-from layerproof.stages.structure.configs.values import is_refused
+from layerproof.stages.structure.configs.values import impossible_keys, is_refused
 from layerproof.stages.structure.context import Findings, StructureContext
 
 # The tensors show these, and a release may change them with its tensors: experts are pruned, and MTP layers left out.
@@ -96,7 +96,8 @@ def against_source(context: StructureContext) -> Findings:
     differences += _slight_differences(context, ours, theirs)
     if config.tying.top is True and source.tying.top is False:
         differences.append(ConfigDifference(TIE, True, False))
-    yield from differences_in(CONFIG, differences)
+    impossible = impossible_keys(context)  # which have their own rule
+    yield from differences_in(CONFIG, (each for each in differences if each.what not in impossible))
     if unjudged:
         what = (
             f"the change of {', '.join(key[:60] for key in unjudged[:5])}{', ...' * (len(unjudged) > 5)} from {CONFIG}"

@@ -29,7 +29,7 @@ def refusal(context: StructureContext) -> Findings:
         why = f"transformers has no class for the model type {str(config.written.get('model_type'))[:80]!r}"
         yield NotChecked(what=f"the types and defaults of the values in {CONFIG}", why=why)
     elif is_refused(context):
-        if not any(message.partition(" ")[0] in str(config.refusal) for message in _impossible(context)):
+        if not any(key in str(config.refusal) for key in impossible_keys(context)):
             yield CONFIG_REFUSED.at(f"transformers refuses {CONFIG}: {config.refusal}.", [CONFIG])
     elif config.refusal and "model_type" in config.written:
         message = f"transformers' own class refuses {CONFIG}, so it takes another to load it: {config.refusal}."
@@ -68,6 +68,10 @@ def impossible_values(context: StructureContext) -> Findings:
     if end >= vocabulary > 0:
         message = f"{CONFIG} ends a text with the token {end:,}, and the vocabulary has {vocabulary:,}."
         yield IMPOSSIBLE_CONFIG.at(message, [CONFIG], severity="warning")
+
+
+def impossible_keys(context: StructureContext) -> set[str]:
+    return {message.partition(" ")[0] for message in _impossible(context)}
 
 
 def _impossible(context: StructureContext) -> Iterator[str]:
