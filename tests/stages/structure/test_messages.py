@@ -167,7 +167,8 @@ def test_awq_factors_that_one_layer_lacks(specimen):
     [((0, 1), []), ((0,), [("missing-layer", "error")]), ((), [("missing-weight", "warning")])],
 )
 def test_a_vision_tower_is_held_against_its_config(specimen, blocks, expected):
-    specimen.config |= {"architectures": ["Qwen3VLMoeForConditionalGeneration"], "vision_config": {"depth": 2}}
+    specimen.config |= {"architectures": ["OwnForConditionalGeneration"], "vision_config": {"depth": 2}}
+    specimen.config["auto_map"] = {"AutoModel": "org/code--own.OwnForConditionalGeneration"}
     (specimen.folder / "preprocessor_config.json").write_text('{"patch_size": 16}')
     specimen.tensors |= {f"model.visual.blocks.{block}.attn.proj.weight": torch.ones(16, 16) for block in blocks}
     assert [(finding.rule, finding.severity) for finding in outcome_of(specimen).findings] == expected

@@ -5,7 +5,7 @@ from layerproof.checkpoint.description import CONFIG
 from layerproof.checkpoint.loader import LoaderError, ask_loader
 from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.models.drafts import declares_draft
-from layerproof.models.families import DEEPSEEK_LINE, SAME_MODEL_TYPE
+from layerproof.models.families import DEEPSEEK_LINE, SAME_MODEL_TYPE, family_of
 from layerproof.stages.structure.configs.source_config import identity_differences
 from layerproof.stages.structure.context import Findings, StructureContext
 
@@ -47,7 +47,7 @@ def _judged(context: StructureContext, name: str, owners: list[str]) -> Finding 
     model_type = str(context.checkpoint.config["model_type"])
     ours = {SAME_MODEL_TYPE.get(each, each) for each in (model_type, context.architecture.model_type)}
     said = f"{CONFIG} has the model_type {model_type} and the architecture {name[:80]!a}"
-    if not owners and context.architecture.family.known_shapes:
+    if not owners and family_of(context.checkpoint.config).known_shapes:
         return WRONG_ARCHITECTURE.at(f"{said}, which transformers does not have.", [CONFIG], severity="warning")
     if owners and ours.isdisjoint(SAME_MODEL_TYPE.get(each, each) for each in owners):
         has_one_class = DEEPSEEK_LINE.issuperset((model_type, *owners))
