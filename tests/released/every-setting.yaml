@@ -1,0 +1,139 @@
+source: null
+revision: null
+stages:
+- fetch
+- structure
+- shard
+- projections
+- attention
+- mla
+- flex
+- linear
+- generation
+- quality
+device: auto
+targets: []
+max_vram_gb: null
+keep_going: false
+trust_remote_code: false
+out: null
+rules:
+  absurd-magnitude: error
+  absurd-scale: error
+  awq-factors-mismatch: error
+  bad-awq-factor: error
+  bad-global-scale: error
+  bad-input-scale: error
+  bad-kv-scale: error
+  bad-offsets: error
+  bad-quantisation-config: error
+  compression-too-lossy: error
+  config-differs: error
+  configs-disagree: error
+  damaged-rows: error
+  dead-expert: warning
+  duplicate-tensor: error
+  engine-refuses: error
+  exclusion-misread: error
+  flex-not-compiled: error
+  format-mismatch: error
+  fused-precision-mismatch: error
+  fused-scale-mismatch: error
+  global-scale-inverted: error
+  global-scale-off: error
+  hash-mismatch: error
+  impossible-config: error
+  index-mismatch: error
+  input-scale-too-large: error
+  input-scale-too-small: error
+  kernel-crashed: error
+  kernel-hung: error
+  kernel-memory: error
+  kernel-mismatch: error
+  kernel-unrepeatable: error
+  lfs-pointer: error
+  magnitude-outlier: error
+  marlin-flushed-scales: warning
+  missing-expert: error
+  missing-file: error
+  missing-from-checkpoint: error
+  missing-input-scale: error
+  missing-kv-scale: error
+  missing-layer: error
+  missing-mtp: warning
+  missing-scale: error
+  missing-weight: error
+  model-cannot-load: error
+  nan-block-scale: error
+  negative-block-scale: error
+  nibbles-swapped: error
+  non-finite-logits: error
+  non-finite-values: error
+  originals-kept: info
+  packed-layer-excluded: error
+  path-outside-checkpoint: error
+  plain-layer-declared-quantised: error
+  plain-tensor-differs: error
+  quality-loss: error
+  scale-outlier: error
+  scales-swizzled: error
+  sensitive-layer-quantised: warning
+  shape-mismatch: error
+  sibling-mismatch: error
+  source-deviation: error
+  source-shape-mismatch: error
+  stray-scale: error
+  streaming-mismatch: error
+  tensor-parallel-misfit: error
+  tokenizer-differs: error
+  tokenizer-truncates: error
+  training-wrapper: error
+  truncated-file: error
+  undeclared-quantisation: error
+  unexpected-layer: error
+  unlisted-file: warning
+  unmatched-tensors: warning
+  unreadable-file: error
+  unsupported-format: warning
+  vram-cap-exceeded: error
+  w4a4-without-input-scales: error
+  weight-never-loaded: warning
+  weight-transposed: error
+  weights-exchanged: error
+  wrong-source: error
+  zeroed-rows: warning
+  zeroed-tensor: error
+storage:
+  delete_original: false
+  budget_gb: null
+projections:
+  kernel_experts: 16
+  seed: 0
+  recipe: auto
+kernels:
+  linear: auto
+  mla: auto
+  repeats: 1000
+  rung_seconds: 1.0
+  timeout_seconds: 600.0
+  reuse: true
+generation:
+  prompts:
+  - The capital of France is
+  - 'def fibonacci(n):'
+  max_new_tokens: 12
+  host_memory_gb: 0.0
+  stock_airllm: false
+  compression: null
+  max_compression_kl: 1.0
+quality:
+  text: null
+  tokens: 1024
+  max_kl: 1.0
+  max_layer_error: 0.5
+  min_top1_agreement: null
+flow:
+  retries: 3
+  retry_delay_seconds: 5.0
+  notify: null
+  ray_address: null

@@ -1,0 +1,4 @@
+kernels:
+  linear: /opt/kernels/nvfp4_gemm
+flow:
+  notify: slack-webhook/releases
