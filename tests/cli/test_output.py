@@ -13,7 +13,10 @@ from layerproof.cli.output import progress_bars, show
 from layerproof.core import progress
 from layerproof.core.findings import NotChecked
 from layerproof.core.identity import ModelIdentity
+from layerproof.core.stages import KERNEL_STAGES, Stage, Work
+from layerproof.report.coverage import CHECKED_BY
 from layerproof.report.wording import visible
+from layerproof.settings import Settings
 from tests.support.reports import HOSTILE, finding, report_of, report_saying, row, skipped_stage, stage
 
 PROGRAM = """
@@ -76,6 +79,32 @@ def test_a_failure_reads_verdict_first(capsys):
         "",
         "report: out/report.html",
     ]
+
+
+def test_a_pass_says_what_it_covers_and_which_rules_were_off(capsys):
+    settings = Settings(targets=["vllm:h100:tp2"], rules={"dead-expert": "ignore", "missing-mtp": "error"})
+    stages = stage("fetch"), stage("structure"), stage("projections"), skipped_stage("quality")
+    show(report_of(*stages, source=ModelIdentity(id="org/base"), settings=settings.model_dump(mode="json")))
+    assert capsys.readouterr().out.splitlines()[-4:] == [
+        "checked: files, configs, tokenizer and tensor shapes; the weights' values",
+        "  (against org/base, for vllm:h100:tp2)",
+        "not checked: quality (not asked for)",
+        "not checked: dead-expert (ignored in the config's rules)",
+    ]
+
+
+def test_a_pass_owns_up_to_having_no_source_and_no_target(capsys):
+    show(report_of(stage("structure")))
+    assert capsys.readouterr().out.endswith("(with no --source to compare with, and for no particular --target)\n")
+
+
+def test_a_pass_of_kernels_names_them_and_the_device(capsys):
+    show(report_of(stage("mla"), stage("linear"), model=ModelIdentity()))
+    assert capsys.readouterr().out.endswith("\nchecked: mla, linear kernels on NVIDIA H100 80GB HBM3\n")
+
+
+def test_every_stage_that_checks_something_has_words_for_it():
+    assert {*CHECKED_BY, *KERNEL_STAGES} == {each for each in Stage if each.work is not Work.FILES}
 
 
 def test_an_incomplete_run_says_which_stage_did_not_finish(capsys):

@@ -32,17 +32,25 @@ from layerproof.report.record import EXIT_CODES, EXIT_MISUSE
 EXIT_INTERRUPTED = 130
 
 COMMANDS: dict[str, tuple[Callable[..., int], ...]] = {
-    "Validate": (validate, demo, check, inspect, kernels, selftest),
+    "Check": (inspect, check, validate, kernels),
+    "Try it out": (demo, selftest),
     "Mend": (repair,),
     "Understand": (explain, diff),
     "Run unattended": (up, deploy, trigger, webhook, storage),
 }
 
+HELP = """\
+Say whether an LLM checkpoint is safe to serve and, if not, which tensor, file or kernel is at fault.
+
+`inspect` reads the headers, `check` reads every byte, and `validate` also runs the model. Each exits with 0 for a pass,
+1 for a fail, 2 for misuse and 3 if it could not finish.
+"""
+
 app = App(
     name="layerproof",
-    help="Say whether an LLM checkpoint is safe to serve and, if not, which tensor or kernel is at fault.",
+    help=HELP,
     version=__version__,
-    default_parameter=Parameter(negative=()),
+    default_parameter=Parameter(negative=(), show_default=lambda default: default or None),
     result_action="return_value",
 )
 for place, (title, commands) in enumerate(COMMANDS.items()):

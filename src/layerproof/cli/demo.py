@@ -13,7 +13,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def demo(*, flags: RunFlags | None = None) -> int:
-    """Download SmolLM2-135M-Instruct, write an NVFP4 copy of it, and validate the copy against the original."""
+    """Download SmolLM2-135M-Instruct (270 MB), quantise it to NVFP4, and validate the copy against it."""
     from layerproof.pipeline.preflight import preflight
 
     settings = (flags or RunFlags()).settings()

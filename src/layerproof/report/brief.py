@@ -4,18 +4,17 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 
-from pydantic import JsonValue
-
 from layerproof.core.identity import ModelIdentity
 from layerproof.core.stages import Stage
 from layerproof.report.advice import TITLE, advice_blocks
+from layerproof.report.coverage import target_names
 from layerproof.report.document import Badge, Block, Bullets, Folded, Heading, Inline, Line, Name, Table
 from layerproof.report.figures import kl_of, measured_on, top1_of, ways_of, weight_figures
 from layerproof.report.headline import finding_counts, model_name, subject
 from layerproof.report.markdown import to_markdown
 from layerproof.report.record import Report
 from layerproof.report.summaries import not_checked_by_reason, status_word, summarise_stage, tensors_to_list
-from layerproof.report.wording import counted, figure, flattened, format_value, moment, shortened
+from layerproof.report.wording import counted, figure, flattened, moment, shortened
 from layerproof.store.home import home
 
 FINDINGS_SHOWN = 10
@@ -53,23 +52,15 @@ def to_brief(report: Report) -> str:
 
 
 def _provenance(report: Report) -> Line:
-    environment, targets = report.environment, report.settings.get("targets")
+    environment, targets = report.environment, target_names(report)
     return Line(
         f"{finding_counts(report)}. Checked by layerproof",
         environment.versions.get("layerproof", ""),
         *(("against", Name(_public_name(report.source))) if report.source else ()),
-        f"for {', '.join(map(_target_name, targets))}" if targets and isinstance(targets, list) else "",
+        f"for {', '.join(targets)}" if targets else "",
         environment.device and f"on {environment.device}",
         f"at {moment(report.finished_at)}.",
     )
-
-
-def _target_name(target: JsonValue) -> str:
-    """As `--target` spells it."""
-    match target:
-        case {"engine": engine, "gpu": gpu, "tp": tp, **others}:
-            return f"{engine}:{gpu}:tp{tp}" + ":ep" * bool(others.get("ep"))
-    return format_value(target)
 
 
 def _findings(report: Report, redact: Redact) -> Iterator[Line]:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from rich.text import Text
 
-from layerproof.core.findings import Finding, NotChecked
+from layerproof.core.findings import Finding
 from layerproof.report.advice import promise, spellings
+from layerproof.report.coverage import ignored_rules, source_and_targets, what_passed
 from layerproof.report.details import Advice
 from layerproof.report.document import Badge, Tone
 from layerproof.report.headline import headline, subject
@@ -29,7 +30,7 @@ def report_lines(report: Report, folder: Path | None, width: int) -> list[Text]:
         list(verdict_lines(report, width)),
         *(list(_finding(finding, width)) for finding in report.findings),
         list(_stages(report, width)),
-        [line for unchecked in not_checked_by_reason(report) for line in _not_checked(unchecked, width)],
+        list(_coverage(report, width)),
     ]
     if report.advice is not None:
         paragraphs.append(list(_advice(report.advice, width)))
@@ -73,10 +74,20 @@ def _stages(report: Report, width: int) -> Iterator[Text]:
         yield from wrapped(summarise_stage(report, stage.name), width, lead, len(lead), whole=_PHRASE)
 
 
-def _not_checked(unchecked: NotChecked, width: int) -> list[Text]:
-    what, why = f"not checked: {unchecked.what}", f"({unchecked.why.strip().removesuffix('.')})"
-    together = list(wrapped(f"{what} {why}", width))
-    return together if len(together) == 1 else [*wrapped(what, width), *wrapped(why, width, "  ")]
+def _coverage(report: Report, width: int) -> Iterator[Text]:
+    if report.verdict == "pass":
+        yield from _with_remark(f"checked: {what_passed(report)}", source_and_targets(report), width)
+    for entry in (*not_checked_by_reason(report), *ignored_rules(report)):
+        yield from _with_remark(f"not checked: {entry.what}", entry.why, width)
+
+
+def _with_remark(text: str, remark: str, width: int) -> list[Text]:
+    """The remark is in brackets, and begins a line of its own unless both fit on one."""
+    if not remark:
+        return list(wrapped(text, width))
+    remark = f"({remark.strip().removesuffix('.')})"
+    together = list(wrapped(f"{text} {remark}", width))
+    return together if len(together) == 1 else [*wrapped(text, width), *wrapped(remark, width, "  ")]
 
 
 def _advice(advice: Advice, width: int) -> Iterator[Text]:
