@@ -15,6 +15,7 @@ from layerproof.core.findings import NotChecked
 from layerproof.core.identity import ModelIdentity
 from layerproof.core.stages import KERNEL_STAGES, Stage, Work
 from layerproof.report.coverage import CHECKED_BY
+from layerproof.report.record import Change, Changes
 from layerproof.report.wording import visible
 from layerproof.settings import Settings
 from tests.support.reports import HOSTILE, finding, report_of, report_saying, row, skipped_stage, stage
@@ -101,6 +102,23 @@ def test_a_pass_owns_up_to_having_no_source_and_no_target(capsys):
 def test_a_pass_of_kernels_names_them_and_the_device(capsys):
     show(report_of(stage("mla"), stage("linear"), model=ModelIdentity()))
     assert capsys.readouterr().out.endswith("\nchecked: mla, linear kernels on NVIDIA H100 80GB HBM3\n")
+
+
+@pytest.mark.parametrize(
+    ("findings", "changed"),
+    [
+        ([], ["  changed  driver, torch"]),
+        ([finding()], ["  changed  driver: from 1 to 2", "  changed  torch: from 1 to 2"]),
+    ],
+    ids=["pass", "fail"],
+)
+def test_only_a_pass_leaves_out_how_the_environment_changed(findings, changed, capsys):
+    report = report_of(stage("structure", findings=findings))
+    kinds = {"SQNR": "worse", "driver": "changed", "torch": "changed"}
+    items = [Change(kind=kind, what=what, detail="from 1 to 2") for what, kind in kinds.items()]
+    report.changes = Changes(run="earlier", finished_at=report.finished_at, items=items)
+    show(report)
+    assert capsys.readouterr().out.splitlines()[-len(changed) - 1 :] == ["  worse    SQNR: from 1 to 2", *changed]
 
 
 def test_every_stage_that_checks_something_has_words_for_it():

@@ -5,6 +5,7 @@ from pathlib import Path
 from layerproof.cli.flags import RunFlags
 from layerproof.cli.output import progress_bars
 from layerproof.cli.validate import run_validation
+from layerproof.core import progress
 from layerproof.core.errors import CannotRunError
 from layerproof.settings import Settings
 from layerproof.store.home import area
@@ -37,6 +38,7 @@ def _quantised_copy() -> tuple[Path, str]:
     original = fetched.checkpoint
     assert original is not None
     folder = area("models") / "SmolLM2-135M-Instruct-NVFP4"
-    with FileLock(f"{folder}.lock"):
+    with FileLock(f"{folder}.lock"), progress.track("quantising it to NVFP4", 1) as advance:
         write_nvfp4_copy(original, folder)
+        advance(1)
     return folder, f"{MODEL}@{original.revision}"

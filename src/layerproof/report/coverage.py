@@ -1,7 +1,5 @@
 """What a verdict covers: what was checked, against which source, and for which targets."""
 
-from pydantic import JsonValue
-
 from layerproof.core.findings import NotChecked
 from layerproof.core.stages import KERNEL_STAGES, Stage
 from layerproof.report.headline import model_name
@@ -39,7 +37,7 @@ def source_and_targets(report: Report) -> str:
 
 def target_names(report: Report) -> list[str]:
     targets = report.settings.get("targets")
-    return [_target_name(target) for target in targets] if isinstance(targets, list) else []
+    return [format_value(target) for target in targets] if isinstance(targets, list) else []
 
 
 def ignored_rules(report: Report) -> list[NotChecked]:
@@ -47,11 +45,3 @@ def ignored_rules(report: Report) -> list[NotChecked]:
     grades = report.settings.get("rules")
     ignored = [rule for rule, grade in grades.items() if grade == "ignore"] if isinstance(grades, dict) else []
     return [NotChecked(what=", ".join(ignored), why="ignored in the config's rules")] if ignored else []
-
-
-def _target_name(target: JsonValue) -> str:
-    """As `--target` spells it."""
-    match target:
-        case {"engine": engine, "gpu": gpu, "tp": tp, **others}:
-            return f"{engine}:{gpu}:tp{tp}" + ":ep" * bool(others.get("ep"))
-    return format_value(target)

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.text import Text
@@ -13,9 +13,9 @@ from layerproof.report.coverage import ignored_rules, source_and_targets, what_p
 from layerproof.report.details import Advice
 from layerproof.report.document import Badge, Tone
 from layerproof.report.headline import headline, subject
-from layerproof.report.record import Changes, Report
+from layerproof.report.record import Change, ChangeKind, Changes, Report
 from layerproof.report.summaries import not_checked_by_reason, status_word, summarise_stage, tensors_to_list
-from layerproof.report.wording import duration, moment, visible
+from layerproof.report.wording import duration, flattened, moment, visible
 
 STYLES: dict[Tone, str] = {"good": "bold green", "bad": "bold red", "caution": "bold yellow", "muted": "bold"}
 
@@ -23,6 +23,8 @@ STYLES: dict[Tone, str] = {"good": "bold green", "bad": "bold red", "caution": "
 _COMMAND = re.compile("`[^`]+`")
 _PHRASE = re.compile(r"\S.*?(?:,(?= )|(?=  )|$)")
 _NO_BREAK = "\0"  # stands for a space that must not break; visible text never holds one
+_NEXT_WAY = re.compile(r"(?<=\),) ")  # each way of serving ends with its name in brackets, and gets a line
+_NEUTRAL: tuple[ChangeKind, ...] = ("changed", "not compared")
 
 
 def report_lines(report: Report, folder: Path | None, width: int) -> list[Text]:
@@ -32,11 +34,12 @@ def report_lines(report: Report, folder: Path | None, width: int) -> list[Text]:
         list(_stages(report, width)),
         list(_coverage(report, width)),
     ]
-    if report.advice is not None:
+    if report.advice is not None and dict(flattened(report.settings)).get("quality.advice") is not False:
         paragraphs.append(list(_advice(report.advice, width)))
     if report.changes is not None:
         title = Text(f"since the last pass, {moment(report.changes.finished_at)}:")
-        paragraphs.append([title, *_changes(report.changes, width)])
+        items = report.changes.items
+        paragraphs.append([title, *_changes(_abridged(items) if report.verdict == "pass" else items, width)])
     if folder is not None:
         paragraphs.append([Text(f"report: {visible(str(folder / 'report.html'))}")])
     return [line for lines in paragraphs if lines for line in (Text(), *lines)][1:]
@@ -47,7 +50,7 @@ def diff_lines(before: Report, after: Report, changes: Changes, width: int) -> l
     for label, report in (("before", before), ("after", after)):
         when = visible(report.run) or moment(report.finished_at)
         lines.append(Text.assemble(f"{label:<8}", badge(report.verdict.upper()), f"  {subject(report)}   {when}"))
-    return [*lines, Text(), *_changes(changes, width)]
+    return [*lines, Text(), *_changes(changes.items, width)]
 
 
 def verdict_lines(report: Report, width: int) -> Iterator[Text]:
@@ -71,7 +74,8 @@ def _stages(report: Report, width: int) -> Iterator[Text]:
     for stage, (name, status, time) in zip(ran, columns, strict=True):
         lead = Text.assemble(f"{name:<{widths[0]}}  ", badge(status), " " * (widths[1] - len(status)))
         lead += f"  {time:>{widths[2]}}  "
-        yield from wrapped(summarise_stage(report, stage.name), width, lead, len(lead), whole=_PHRASE)
+        for position, part in enumerate(_NEXT_WAY.split(summarise_stage(report, stage.name))):
+            yield from wrapped(part, width, " " * len(lead) if position else lead, len(lead), whole=_PHRASE)
 
 
 def _coverage(report: Report, width: int) -> Iterator[Text]:
@@ -98,13 +102,22 @@ def _advice(advice: Advice, width: int) -> Iterator[Text]:
         yield from wrapped(entries, width, "    ", 5)
 
 
-def _changes(changes: Changes, width: int) -> Iterator[Text]:
-    if not changes.items:
+def _abridged(changes: Sequence[Change]) -> list[Change]:
+    """One entry for all that changed, and one for all that was not compared: after a pass, neither needs explaining."""
+    abridged = [change for change in changes if change.kind not in _NEUTRAL]
+    for kind in _NEUTRAL:
+        if names := [change.what for change in changes if change.kind == kind]:
+            abridged.append(Change(kind=kind, what=", ".join(names), detail=""))
+    return abridged
+
+
+def _changes(changes: Sequence[Change], width: int) -> Iterator[Text]:
+    if not changes:
         yield Text("  nothing is new, worse or changed")
-    column = max((len(change.kind) for change in changes.items), default=0) + 2
-    for change in changes.items:
+    column = max((len(change.kind) for change in changes), default=0) + 2
+    for change in changes:
         lead = Text.assemble("  ", badge(change.kind), " " * (column - len(change.kind)))
-        yield from wrapped(f"{change.what}: {change.detail}", width, lead, len(lead))
+        yield from wrapped(f"{change.what}: {change.detail}".removesuffix(": "), width, lead, len(lead))
 
 
 def wrapped(

@@ -84,6 +84,8 @@ def format_value(value: JsonValue) -> str:
             return ("; " if any(isinstance(item, dict) for item in value) else ", ").join(
                 map(format_value, value)
             ) or "none"
+        case {"engine": str(engine), "gpu": str(gpu), "tp": int(tp), **others}:  # a target, as `--target` spells it
+            return f"{engine}:{gpu}:tp{tp}" + ":ep" * bool(others.get("ep"))
         case dict():
             return ", ".join(f"{key} {format_value(item)}" for key, item in value.items()) or "none"
     return value
