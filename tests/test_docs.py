@@ -28,6 +28,15 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("layerproof ")]
 
 
+def wording(output):
+    """Without the processor, the figures and the line breaks, which vary with the machine."""
+    output = re.sub(r"on cpu \(.*?\)", "on cpu", output)
+    return " ".join(re.sub(r"(\d+ min )?\d[\d.,]*(?<![.,])(e-\d+)?", "0", output).split())
+
+
+README_COMMANDS = [each for each in commands(ROOT / "README.md") if each != ["demo"]]  # which has a test of its own
+
+
 @pytest.fixture
 def in_a_clone(tmp_path, monkeypatch):
     (tmp_path / "tests").symlink_to(ROOT / "tests")
@@ -35,7 +44,7 @@ def in_a_clone(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arguments", commands(ROOT / "README.md"), ids=lambda arguments: arguments[0])
+@pytest.mark.parametrize("arguments", README_COMMANDS, ids=lambda arguments: arguments[0])
 def test_the_readmes_commands_pass(arguments, in_a_clone, request):
     if arguments[0] == "validate":
         request.getfixturevalue("prefect_server")
@@ -53,15 +62,14 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
-def test_a_guides_commands_give_the_verdicts_that_it_quotes(guide, in_a_clone, prefect_server):
+def test_a_guides_commands_print_what_it_quotes(guide, in_a_clone, prefect_server):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    steps = re.findall(r"```sh\n(.*?)```(?:\s*```text\n(.*?)```)?", guide.read_text(), re.DOTALL)
+    steps = re.findall(r"```sh\n(.*?)```(?:(?:(?!```).)*```text\n(.*?)```)?", guide.read_text(), re.DOTALL)
     assert steps
     for script, quoted in steps:
         done = subprocess.run(["bash", "-ec", script], env=environment, capture_output=True, text=True)
         assert done.returncode == quoted.startswith("FAIL"), done.stdout + done.stderr
-        for line in re.findall(r"^(?:PASS|FAIL|error|warning)  \S+", quoted, re.MULTILINE):
-            assert line in done.stdout
+        assert [line for line in quoted.splitlines() if wording(line) not in wording(done.stdout)] == [], done.stdout
 
 
 @pytest.mark.slow
