@@ -8,6 +8,7 @@ from layerproof.checkpoint.opening import open_folder
 from layerproof.core.stages import Stage
 from layerproof.pipeline.commands import inspect
 from layerproof.selftest.faults import targets as faults
+from layerproof.selftest.faults.dialects import modelopts_fp8_without_a_quant_method
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from layerproof.stages.engine import ask
@@ -144,7 +145,9 @@ def no_producer(fixture):
         (scale_lost, "vllm:h100", "missing-scale"),
         (members_excluded_by_globs, "vllm:h100", "exclusion-misread"),
         (no_producer, "vllm:h100", "engine-refuses"),
+        (modelopts_fp8_without_a_quant_method.plant, "vllm:h100", "engine-refuses"),
         (faults.no_architectures.plant, "vllm:h100", "engine-refuses"),
+        (lambda fixture: fixture.config.update(architectures=["Qwen3ForCausalLM"]), "vllm:h100", "wrong-architecture"),
         (faults.tied_head_not_excluded.plant, "vllm:h100", "plain-layer-declared-quantised"),
         (faults.awq_for_vllm.plant, "vllm:h100", "engine-refuses"),
         (lambda fixture: None, "vllm:h100:tp3", "tensor-parallel-misfit"),

@@ -13,7 +13,7 @@ from layerproof.models.names import role_of
 ON_CONFIGS = """
     bad-quantisation-config config-refused engine-refuses exclusion-misread format-mismatch fused-precision-mismatch
     impossible-config packed-layer-excluded plain-layer-declared-quantised routing-not-declared tensor-parallel-misfit
-    undeclared-quantisation""".split()  # noqa: SIM905
+    undeclared-quantisation wrong-architecture""".split()  # noqa: SIM905
 ON_TENSORS = """
     misplaced-prefix missing-expert missing-from-checkpoint missing-input-scale missing-layer missing-scale
     missing-weight shape-mismatch sibling-mismatch source-shape-mismatch stray-scale stray-tensor training-wrapper
