@@ -30,6 +30,10 @@ class PlantedFault:
     def name(self) -> str:
         return self.plant.__name__.replace("_", " ")
 
+    @property
+    def needs_source(self) -> bool:
+        return self.with_source or self.area == "source"
+
     def plant_in(self, fixture: Fixture) -> str:
         """Leaves the damaged checkpoint in the fixture's folder. Raises NoSiteError if it has no place for it."""
         culprit = self.plant(fixture)
@@ -42,7 +46,7 @@ class PlantedFault:
         return Settings(
             device=base.device,
             kernels=base.kernels,
-            source=str(source) if self.with_source or self.area == "source" else None,
+            source=str(source) if self.needs_source else None,
             targets=[Target.model_validate(self.target)] if self.target else [],
         )
 
