@@ -10,6 +10,10 @@ class Gpu(NamedTuple):
     capability: tuple[int, int]
     multiplies_fp4: bool = False  # if not, Marlin decodes the weights, and the inputs stay as they are
 
+    @property
+    def multiplies_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
 
 GPUS = {
     gpu.name: gpu

@@ -6,7 +6,6 @@ from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 
-from layerproof.checkpoint.selection import vocabulary_files
 from layerproof.core.errors import UsageError, reason_for
 from layerproof.core.stages import Stage, Work
 from layerproof.pipeline.results import Results, skipped, unfinished
@@ -70,13 +69,8 @@ def ask_if_it_streams(earlier: Results) -> Results:
 
 def _skip_reason(stage: Stage, earlier: Results) -> str | None:
     settings, own_reason = earlier.context.settings, getattr(package_of(stage), "skip_reason", None)
-    if own_reason and (reason := own_reason(settings)):
+    if own_reason and (reason := own_reason(earlier.context)):
         return reason
-    if stage is Stage.QUALITY and (request := earlier.context.request) and request.missing_source:
-        return "the source could not be fetched"
-    alone = None if settings.source else earlier.context.checkpoint
-    if stage is Stage.QUALITY and alone and not vocabulary_files(alone.files.sizes):
-        return "the checkpoint has no tokenizer (give --source, whose tokenizer will do)"
     if stage.work is Work.MODEL and earlier.context.checkpoint and earlier.context.checkpoint.is_draft:
         return "a draft model does not run without its target"
     if stage.work is Work.MODEL and earlier.failed and not settings.keep_going:

@@ -1,18 +1,16 @@
 """Encodes text with the checkpoint's tokenizer, and decodes it."""
 
-import re
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from layerproof.checkpoint.description import Checkpoint
+from layerproof.checkpoint.selection import vocabulary_files
 from layerproof.streaming.skeleton import CannotStreamError, first_line
-
-_VOCABULARY_FILE = re.compile(r"tokenizer\.json|vocab\.\w+|tekken\.json|.*\.(model|tiktoken)")
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return any(_VOCABULARY_FILE.fullmatch(name) for name in checkpoint.files.sizes)
+    return bool(vocabulary_files(checkpoint.files.sizes))
 
 
 class Tokens:

@@ -9,6 +9,7 @@ from layerproof.flows.trust import on_this_worker
 from layerproof.pipeline.preflight import preflight
 from layerproof.settings import Settings, load_settings
 from layerproof.settings.loading import WORKER_CONFIG
+from layerproof.stages.context import Context
 from layerproof.stages.serving import skip_reason
 from tests.support.checkpoints import CHECKPOINTS
 
@@ -16,10 +17,9 @@ URL, COMMAND = "http://127.0.0.1:1", "sh serve {model} --port {port}"
 
 
 def test_it_is_skipped_without_a_server():
-    assert "--endpoint" in skip_reason(Settings())
-    assert (
-        skip_reason(Settings(serving={"endpoint": URL})) is skip_reason(Settings(serving={"command": COMMAND})) is None
-    )
+    assert "--endpoint" in skip_reason(Context(Settings()))
+    for serving in ({"endpoint": URL}, {"command": COMMAND}):
+        assert skip_reason(Context(Settings(serving=serving))) is None
 
 
 @pytest.mark.parametrize("url", [URL, f"{URL}/", f"{URL}/v1", f" {URL}/v1/", f"{URL}/v1/chat/completions"])

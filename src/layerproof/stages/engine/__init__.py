@@ -10,7 +10,6 @@ from layerproof.core.findings import Finding, NotChecked
 from layerproof.core.records import Metrics
 from layerproof.engines.vllm import VLLM
 from layerproof.report.record import Outcome
-from layerproof.settings import Settings
 from layerproof.settings.targets import Target
 from layerproof.stages.context import Context
 from layerproof.stages.engine.parameters import cast_tensors, dropped_tensors, unwritten_parameters
@@ -30,7 +29,8 @@ class EngineMetrics(Metrics, frozen=True):
     loaded_as: list[str]  # the targets whose load ran to its end
 
 
-def skip_reason(settings: Settings) -> str | None:
+def skip_reason(context: Context) -> str | None:
+    settings = context.settings
     if settings.engine.python is None:
         return "give --engine-python, the Python of your vLLM"
     return None if _vllm_targets(settings.targets) else "only vLLM can be asked, and no target names it"

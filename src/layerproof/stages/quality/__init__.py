@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from layerproof.checkpoint.description import Checkpoint
+from layerproof.checkpoint.selection import vocabulary_files
 from layerproof.core.stages import Stage
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
@@ -21,6 +22,14 @@ from layerproof.streaming.watchdog import call_with_watchdog
 class QualityOutcome(Outcome):
     metrics: QualityMetrics
     lacked_memory: bool = False  # so that another run may measure more
+
+
+def skip_reason(context: Context) -> str | None:
+    if context.request and context.request.missing_source:
+        return "the source could not be fetched"
+    if not context.settings.source and context.checkpoint and not vocabulary_files(context.checkpoint.files.sizes):
+        return "the checkpoint has no tokenizer (give --source, whose tokenizer will do)"
+    return None
 
 
 def run(context: Context) -> tuple[Outcome, Context]:

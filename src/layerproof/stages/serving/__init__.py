@@ -20,7 +20,8 @@ from layerproof.stages.serving.questions import Answers, ask
 from layerproof.streaming.watchdog import call_with_watchdog
 
 
-def skip_reason(settings: Settings) -> str | None:
+def skip_reason(context: Context) -> str | None:
+    settings = context.settings
     if settings.serving.endpoint is None and settings.serving.command is None:
         return "give --endpoint, the URL of a running vLLM or SGLang"
     return None

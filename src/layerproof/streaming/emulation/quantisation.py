@@ -20,7 +20,6 @@ from layerproof.models.names import module_of, role_of
 from layerproof.streaming.emulation.options import Emulation, Rounding
 from layerproof.streaming.emulation.quantiser import Quantiser
 
-FP8_CAPABILITY = (8, 9)  # on older GPUs Marlin decodes FP8 weights too, and the inputs stay as they are
 _KEY_SCALES = (".k_scale", ".kv_scale", ".k_proj.output_scale")
 _VALUE_SCALES = (".v_scale", ".v_proj.output_scale")
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -65,7 +64,7 @@ class Quantisation:
         return replace(
             declared,
             fp4_activations=fp4,
-            fp8_activations=declared.fp8_activations and card.capability >= FP8_CAPABILITY,
+            fp8_activations=declared.fp8_activations and card.multiplies_fp8,
             shared_scales=False in are_routed,
             shared_expert_scales=True in are_routed and ENGINES[engine].unequal_scales(card, experts) != "kept",
         )
