@@ -4,7 +4,7 @@ import pytest
 
 from layerproof.core.findings import NotChecked
 from layerproof.report.junit import to_junit
-from layerproof.stages.engine.repeats import told_once
+from layerproof.stages.engine.duplicates import merged_with_loader
 from tests.support.reports import finding, report_of, skipped_stage, stage
 
 
@@ -43,7 +43,7 @@ def test_a_failure_is_in_its_stage_with_every_rule_and_tensor():
 def test_a_stage_whose_error_the_loader_took_over_has_failed_and_is_not_unfinished():
     ours, theirs = finding("shape-mismatch"), finding("loader-refuses")
     report = report_of(stage("structure", findings=[ours]), stage("engine", findings=[theirs]))
-    report.findings = told_once(report.findings)
+    report.findings = merged_with_loader(report.findings)
     assert report.count("error") == 1
     assert outcomes(report) == {"verdict": "failure", "structure": "failure", "engine": "failure"}
 

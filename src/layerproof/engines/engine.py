@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from layerproof.engines.gpus import Gpu
 from layerproof.formats.declaration import Declaration, Scheme
 from layerproof.formats.weight import Dialect, Format
+from layerproof.models.names import Role
 
 # Projections that engines run as one matrix, and vLLM's name for it.
 FUSED_GROUPS = {
@@ -23,6 +24,11 @@ FUSED_GROUPS = {
 DIVIDED = Scheme(Format.UNSUPPORTED, algorithm="several schemes")
 
 Spellings = tuple[str, ...]  # the names by which a config may list one module or weight
+
+
+def fused_role(role: Role) -> Role:
+    """The role of the matrix that engines make of it: one for all the members of a fused group."""
+    return role.sibling(next((fused for group, fused in FUSED_GROUPS.items() if role.leaf in group), role.leaf))
 
 
 class ModuleKind(Enum):

@@ -145,6 +145,11 @@ def _layer_in(name: str) -> str:
     return name[: match.end()] if (match := _LAYER.search(name)) else ""
 
 
+def holders_of(name: str) -> list[str]:
+    """`name`, and each module that holds it: a rule may name a whole layer or expert."""
+    return [name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)]
+
+
 def usual_spelling(part: str) -> str:
     """One dotted part of a name, as transformers has it."""
     return SYNONYMS.get(part, part)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from layerproof.core.findings import Finding, NotChecked
 from layerproof.core.stages import Stage
+from layerproof.pipeline.duplicates import without_duplicates
 from layerproof.report.record import Outcome, StageResult, StageSummary, Status
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
@@ -45,8 +46,8 @@ class Results:
 
 
 def conclude(stage: Stage, settings: Settings, outcome: Outcome, seconds: float) -> StageResult:
-    """Applies the config's `rules` to the findings, and gives the stage its status."""
-    findings = _graded(outcome.findings, stage, settings)
+    """Applies the config's `rules` to the findings, drops the duplicates, and gives the stage its status."""
+    findings = without_duplicates(_graded(outcome.findings, stage, settings))
     not_checked = list(outcome.not_checked)
     status = _status(findings, outcome.unfinished)
     if outcome.unfinished is not None:

@@ -12,7 +12,7 @@ from layerproof.core.errors import LayerproofError, is_for_the_caller, reason_fo
 from layerproof.core.findings import NotChecked
 from layerproof.core.identity import ModelIdentity
 from layerproof.core.stages import Stage, Work
-from layerproof.pipeline.echoes import echoes_as_info
+from layerproof.pipeline.duplicates import duplicates_as_info
 from layerproof.pipeline.preflight import require_engine
 from layerproof.pipeline.results import Results, conclude, skipped, unfinished
 from layerproof.pipeline.skipping import ask_if_it_streams, package_of, result_without_running, wanted_stages
@@ -24,7 +24,7 @@ from layerproof.settings import Settings
 from layerproof.sources import locate, require_unchanged
 from layerproof.sources.protocol import ChangedError
 from layerproof.stages.context import Context, StageFunction
-from layerproof.stages.engine.repeats import told_once
+from layerproof.stages.engine.duplicates import merged_with_loader
 from layerproof.stages.structure.tensors.source_tensors import WRONG_SOURCE
 from layerproof.store.cache import library_versions
 from layerproof.store.digests import identity
@@ -91,7 +91,7 @@ class Run:
             settings=self.settings.model_dump(mode="json"),
             seconds=time.monotonic() - self._started,
         )
-        report.findings = told_once(echoes_as_info(report.findings))
+        report.findings = merged_with_loader(duplicates_as_info(report.findings))
         report.not_checked += [*not_checked, *unconfirmed]
         if (request := results.context.request) and request.base_model:
             report.not_checked = _naming_base_model(report.not_checked, request.base_model)

@@ -12,8 +12,8 @@ from layerproof.selftest.faults.dialects import modelopts_fp8_without_a_quant_me
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from layerproof.stages.engine import ask
+from layerproof.stages.engine.duplicates import merged_with_loader
 from layerproof.stages.engine.process import Vllm
-from layerproof.stages.engine.repeats import told_once
 from layerproof.stages.fetch import open_headers, resolve
 from layerproof.stages.structure import check_structure
 from tests.support.checkpoints import CHECKPOINTS
@@ -157,7 +157,7 @@ def test_a_fault_that_our_rule_sees_too_is_one_error(asked, moe, plant, target, 
     plant(moe)
     theirs = [finding.model_copy(update={"stage": Stage.ENGINE}) for finding in asked(moe, target).findings]
     ours = check_structure(open_folder(moe.folder), Settings(targets=target)).findings
-    [error] = (finding for finding in told_once([*ours, *theirs]) if finding.severity == "error")
+    [error] = (finding for finding in merged_with_loader([*ours, *theirs]) if finding.severity == "error")
     assert (error.stage, rule in error.message) == (Stage.ENGINE, True)
 
 

@@ -75,7 +75,7 @@ def judge(plan: ProjectionsPlan, results: Sequence[LayerResult], settings: Setti
         proved = {}
     found += [each for check in checks for each in check(Evidence(plan, measured, settings, proved))]
 
-    faults = _without_echoes([each for each in found if isinstance(each, TensorFault)], settings)
+    faults = _one_error_each([each for each in found if isinstance(each, TensorFault)], settings)
     crashes = {finding.rule: finding for result in results for finding in result.kernel_findings}
     identity = next((result.kernel for result in results if result.kernel), None)
     skipped = [each for each in found if isinstance(each, NotChecked)]
@@ -89,7 +89,7 @@ def judge(plan: ProjectionsPlan, results: Sequence[LayerResult], settings: Setti
     )
 
 
-def _without_echoes(faults: list[TensorFault], settings: Settings) -> list[TensorFault]:
+def _one_error_each(faults: list[TensorFault], settings: Settings) -> list[TensorFault]:
     """A matrix keeps the error that says most. One that the config's `rules` excuse hides no other."""
 
     def rank(fault: TensorFault) -> int:
@@ -100,8 +100,8 @@ def _without_echoes(faults: list[TensorFault], settings: Settings) -> list[Tenso
     for fault in sorted(of_weights, key=rank):
         if (fault.severity or fault.rule.severity) == "error" == settings.rules.get(fault.rule.name, "error"):
             first.setdefault(fault.tensor.removesuffix(".pre_quant_scale"), rank(fault))
-    echoes = {fault for fault in of_weights if rank(fault) > first.get(fault.tensor, math.inf)}
-    return [fault for fault in faults if fault not in echoes]
+    duplicates = {fault for fault in of_weights if rank(fault) > first.get(fault.tensor, math.inf)}
+    return [fault for fault in faults if fault not in duplicates]
 
 
 def _not_compared(plan: ProjectionsPlan, measured: Measurements) -> Iterator[NotChecked]:

@@ -26,7 +26,6 @@ from layerproof.stages.structure.configs import (
 )
 from layerproof.stages.structure.context import StructureContext
 from layerproof.stages.structure.quantisation import declarations, scales, siblings, unsupported
-from layerproof.stages.structure.repeats import without_repeats
 from layerproof.stages.structure.targets import fusion, parallelism, rotations, strays, support
 from layerproof.stages.structure.tensors import drafts, layers, parts, router_bias, shapes, source_tensors, wrappers
 from layerproof.stages.structure.text import chat_template, stop_tokens, tokenizer
@@ -80,9 +79,7 @@ def run(context: Context) -> tuple[Outcome, Context]:
     checkpoint, source = context.checkpoint, context.source
     assert checkpoint is not None
     matching = match(checkpoint, source) if source else None
-    outcome = check_structure(checkpoint, context.settings, source, matching)
-    findings = without_repeats(outcome.findings, context.settings.rules)
-    return outcome.model_copy(update={"findings": findings}), replace(context, matching=matching)
+    return check_structure(checkpoint, context.settings, source, matching), replace(context, matching=matching)
 
 
 @gc_paused()

@@ -1,4 +1,4 @@
-"""One wrong number is one error, though two stages see it."""
+"""One fault is one error, though two stages see it."""
 
 import math
 
@@ -6,13 +6,14 @@ import pytest
 
 from layerproof.device.lease import release_devices
 from layerproof.pipeline.commands import check
-from layerproof.selftest.faults import values
+from layerproof.selftest.faults import completeness, values
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from tests.support.checkpoints import CHECKPOINTS
 
 pytestmark = pytest.mark.slow
 
+SOURCE = str(CHECKPOINTS / "llama-bf16")
 UP, DOWN = "model.layers.1.mlp.up_proj", "model.layers.1.mlp.down_proj"
 
 
@@ -31,14 +32,14 @@ def severities(tmp_path):
         for name, factor in factors.items():
             fixture.tensors[name] *= factor
         fixture.write()
-        report = check(str(fixture.folder), Settings(device="cpu", source=str(CHECKPOINTS / "llama-bf16"), **settings))
+        report = check(str(fixture.folder), Settings(device="cpu", source=SOURCE, **settings))
         return {finding.rule: finding.severity for finding in report.findings}
 
     return severities
 
 
 @pytest.mark.parametrize(
-    ("name", "factor", "echo"),
+    ("name", "factor", "duplicate"),
     [
         (DOWN, -1, "bad-global-scale"),
         (DOWN, 1e12, "absurd-scale"),
@@ -46,17 +47,17 @@ def severities(tmp_path):
         (UP, 2, "fused-scale-mismatch"),
     ],
 )
-def test_the_error_is_the_one_that_the_source_shows(severities, name, factor, echo):
-    assert severities({f"{name}.weight_scale_2": factor}) == {"global-scale-off": "error", echo: "info"}
+def test_the_error_is_the_one_that_the_source_shows(severities, name, factor, duplicate):
+    assert severities({f"{name}.weight_scale_2": factor}) == {"global-scale-off": "error", duplicate: "info"}
 
 
 @pytest.mark.parametrize(
-    ("factor", "error", "echo"),
+    ("factor", "error", "duplicate"),
     [(math.nan, "bad-kv-scale", "non-finite-values"), (1e12, "absurd-scale", "absurd-magnitude")],
 )
-def test_a_kv_scale_is_scanned_and_yet_gives_one_error(severities, factor, error, echo):
+def test_a_kv_scale_is_scanned_and_yet_gives_one_error(severities, factor, error, duplicate):
     found = severities({"model.layers.1.self_attn.k_proj.k_scale": factor}, "llama-modelopt-fp8kv")
-    assert found == {error: "error", echo: "info"}
+    assert found == {error: "error", duplicate: "info"}
 
 
 def test_a_dead_expert_is_one_warning(tmp_path):
@@ -76,3 +77,18 @@ def test_an_input_scale_is_another_fault(severities, other):
 def test_an_error_that_the_config_excuses_explains_nothing(severities, grade):
     found = severities({f"{UP}.weight_scale_2": 2}, rules={"global-scale-off": grade})
     assert found["fused-scale-mismatch"] == "error"
+
+
+@pytest.mark.parametrize(
+    ("fault", "source", "error", "duplicate"),
+    [
+        (completeness.fp8_weight_cast_up_without_its_scale, None, "stray-scale", "magnitude-outlier"),
+        (completeness.fp8_weight_cast_up_without_its_scale, SOURCE, "stray-scale", "plain-tensor-differs"),
+    ],
+    ids=["cast-up", "cast-up-with-source"],
+)
+def test_values_that_are_wrong_because_of_their_scale_are_one_error(tmp_path, fault, source, error, duplicate):
+    fixture = Fixture(CHECKPOINTS / "llama-ct", tmp_path / "model", End.LAST)
+    fault.plant_in(fixture)
+    report = check(str(fixture.folder), Settings(device="cpu", source=source))
+    assert {finding.rule: finding.severity for finding in report.findings} == {error: "error", duplicate: "info"}

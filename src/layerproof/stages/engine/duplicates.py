@@ -5,9 +5,9 @@ from typing import get_args
 
 from layerproof.core.findings import NAMED_TENSORS, Finding, Severity
 from layerproof.core.stages import Stage
-from layerproof.engines.engine import FUSED_GROUPS
+from layerproof.engines.engine import fused_role
 from layerproof.formats.grouping import owner_of
-from layerproof.models.names import role_of
+from layerproof.models.names import holders_of, role_of
 
 # The structure stage's rules whose faults a loader can meet. Those on values and on the tokenizer are not among them.
 ON_CONFIGS = """
@@ -21,7 +21,7 @@ ON_TENSORS = """
     wrong-dtype""".split()  # noqa: SIM905
 
 
-def told_once(findings: Sequence[Finding]) -> list[Finding]:
+def merged_with_loader(findings: Sequence[Finding]) -> list[Finding]:
     """The loader's error stands, and takes over our rule's cause, tensors and hint. Ours becomes information."""
     told = list(findings)
     errors = [place for place, finding in enumerate(told) if finding.severity == "error"]
@@ -53,7 +53,7 @@ def _joined(ours: Finding, theirs: Finding) -> tuple[Finding, Finding]:
 def _nearness(ours: Finding, theirs: Finding) -> int:
     """3 if they name one weight, 2 if one of vLLM's modules, 1 if a faulty config may be why it refused; else 0."""
     named, met = ({owner_of(name) for name in each.tensors + each.other_tensors} for each in (ours, theirs))
-    if named & _with_holders(met):
+    if any(named.intersection(holders_of(name)) for name in met):
         return 3
     if set(map(_module_of, named)) & set(map(_module_of, met)):
         return 2
@@ -61,13 +61,8 @@ def _nearness(ours: Finding, theirs: Finding) -> int:
     return int(theirs.rule == "loader-refuses" and ours.rule in ON_CONFIGS and is_of_a_config)
 
 
-def _with_holders(names: set[str]) -> set[str]:
-    """Our rule may name a whole layer or expert."""
-    return {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
-
-
 def _module_of(name: str) -> Hashable:
     role = role_of(name)
     if role.is_routed:
         return role.stack, role.layer, "experts"
-    return role.sibling(next((fused for group, fused in FUSED_GROUPS.items() if role.leaf in group), role.leaf))
+    return fused_role(role)

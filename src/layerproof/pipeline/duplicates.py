@@ -1,0 +1,53 @@
+"""One fault gives one finding, though several rules see it."""
+
+from collections.abc import Sequence
+
+from layerproof.core.findings import Finding
+from layerproof.engines.engine import fused_role
+from layerproof.models.names import holders_of, role_of
+
+WRONG_GLOBAL_SCALE = ("global-scale-off", "global-scale-inverted")
+# A rule, and those that say more when they name the same tensors.
+EXPLAINED_BY = {
+    "absurd-magnitude": ("absurd-scale",),
+    "absurd-scale": WRONG_GLOBAL_SCALE,
+    "bad-global-scale": WRONG_GLOBAL_SCALE,
+    "fused-scale-mismatch": WRONG_GLOBAL_SCALE,
+    "magnitude-outlier": ("stray-scale",),
+    "missing-from-checkpoint": ("missing-layer", "missing-expert"),
+    "missing-weight": ("missing-from-checkpoint",),
+    "non-finite-values": ("bad-kv-scale",),
+    "plain-tensor-differs": ("stray-scale",),
+    "scale-outlier": (*WRONG_GLOBAL_SCALE, "zeroed-tensor", "dead-expert"),
+    "shape-mismatch": ("source-shape-mismatch", "weight-transposed"),
+}
+
+
+def without_duplicates(findings: Sequence[Finding]) -> list[Finding]:
+    """For the findings of one stage."""
+    return [finding for finding in findings if not _explained_by(finding, findings)]
+
+
+def duplicates_as_info(findings: Sequence[Finding]) -> list[Finding]:
+    """For those of a whole run. A duplicate stays in the report, since it may be why its stage failed."""
+    return [
+        finding.model_copy(update={"severity": "info", "hint": f"See {' and '.join(rules)}, which explains it."})
+        if (rules := _explained_by(finding, findings))
+        else finding
+        for finding in findings
+    ]
+
+
+def _explained_by(finding: Finding, findings: Sequence[Finding]) -> list[str]:
+    """The rules whose findings are at least as grave, and between them name every tensor that this one names."""
+    better = EXPLAINED_BY.get(finding.rule, ()) if finding.severity != "info" else ()
+    causes = [other for other in findings if other.rule in better and other.severity in ("error", finding.severity)]
+    if not causes or not (names := finding.tensors + finding.other_tensors):
+        return []
+    named = {role_of(name) for cause in causes for name in cause.tensors + cause.other_tensors}
+    if finding.rule == "fused-scale-mismatch":  # it names the group's healthy members too
+        is_explained = {fused_role(role_of(name)) for name in names} <= set(map(fused_role, named))
+    else:
+        has_other_fault = len(set(names)) < len(names)  # a weight is named again for its input scale
+        is_explained = not has_other_fault and all(named & set(map(role_of, holders_of(name))) for name in names)
+    return list(dict.fromkeys(cause.rule for cause in causes)) if is_explained else []
