@@ -27,3 +27,18 @@ def test_tokens_that_repeat_their_neighbours_do_not_shrink_the_error():
     alike = divergence(*(rows.repeat_interleave(32, 0) for rows in (source, logits, truth)))
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (source, logits)))
     assert alike.mean_kl.error == pytest.approx(kl.std().item() / 32**0.5, rel=0.25)
+
+
+@pytest.mark.parametrize(("logit", "agreement", "least_kl", "most_kl"), [(-30.0, 1, 0, 1e-4), (30.0, 0, 20, 40)])
+def test_the_rows_that_pad_a_head_count_where_they_would_be_sampled(logit, agreement, least_kl, most_kl):
+    torch.manual_seed(0)
+    source, truth = torch.randn(64, 50), torch.randint(50, (64,))
+    found = divergence(source, torch.nn.functional.pad(source, (0, 14), value=logit), truth)
+    assert found.top1_agreement.value == agreement
+    assert least_kl <= found.mean_kl.value < most_kl
+
+
+def test_a_trimmed_vocabulary_is_held_against_the_same_rows_of_the_source():
+    torch.manual_seed(0)
+    source, truth = torch.randn(64, 50), torch.randint(40, (64,))
+    assert divergence(source, source[:, :40], truth).mean_kl.value == 0

@@ -23,6 +23,7 @@ class Family:
     plain_norms: bool = False  # its norms are known to multiply by w, where some families' multiply by 1 + w
     offset_norms: bool = False  # known to multiply by 1 + w
     fp32_router_bias: bool = False  # as in every published checkpoint
+    has_v4_cache: bool = False  # DeepSeek-V4's sparse attention, with its sliding window
 
 
 _PRE_NORM = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
@@ -41,7 +42,9 @@ _ROWS = {
     "deepseek_v2": _DEEPSEEK,
     "deepseek_v3 deepseek_v32 kimi_k2": replace(_DEEPSEEK, router_bias=True),
     "deepseek_v4": Family(
-        known_shapes=True, all_or_none=("self_attn.sinks", "self_attn.q_norm", "self_attn.kv_norm", *_HYPER_CONNECTIONS)
+        known_shapes=True,
+        all_or_none=("self_attn.sinks", "self_attn.q_norm", "self_attn.kv_norm", *_HYPER_CONNECTIONS),
+        has_v4_cache=True,
     ),
     """ministral3 smollm3 granite granitemoe olmo olmo2 olmo3 olmoe cohere cohere2 seed_oss qwen3_next qwen2_5_vl_text
     qwen3_5_text qwen3_5_moe_text glm4 glm4_moe_lite glm4v_moe_text glm_moe_dsa minimax_m2 apertus arcee ernie4_5

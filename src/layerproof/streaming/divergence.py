@@ -54,8 +54,8 @@ def score_logits(source: torch.Tensor | None, logits: torch.Tensor, truth: torch
     if source is None:
         loss = F.cross_entropy(logits.float(), truth, reduction="none")
         return F.pad(loss[None], (0, 0, 0, 3), value=torch.nan)
-    shared = min(source.shape[-1], logits.shape[-1])  # an exporter may pad the vocabulary
-    source, logits = source[:, :shared], logits[:, :shared]
+    if padding := logits.shape[-1] - source.shape[-1]:  # a server samples from a padded head's rows too
+        source = F.pad(source, (0, padding), value=-torch.inf)  # or cuts it, where ours was trimmed
     losses = [F.cross_entropy(rows.float(), truth, reduction="none") for rows in (logits, source)]
     return torch.stack([*losses, kl_divergence(source, logits), source.argmax(-1) == logits.argmax(-1)])
 

@@ -11,6 +11,7 @@ from layerproof.core.findings import NotChecked
 from layerproof.formats.dialects import quantization_config
 from layerproof.formats.dialects.modelopt import kv_cache
 from layerproof.models.architecture import Architecture
+from layerproof.models.families import family_of
 from layerproof.settings.targets import Target
 from layerproof.stages.mla.caches import ROTARY_DIM
 from layerproof.stages.mla.sparse import HEAD_COUNTS
@@ -65,7 +66,7 @@ def needs_of(checkpoint: Checkpoint, targets: Sequence[Target]) -> MlaNeeds:
     model = Architecture(checkpoint.text_config)
     latent, rotary, topk = map(model.size, ("kv_lora_rank", "qk_rope_head_dim", "index_topk"))
     window = 0
-    if model.model_type == "deepseek_v4":
+    if family_of(checkpoint.text_config).has_v4_cache:
         paths, width = [MlaPath.SPARSE_V4, MlaPath.PREFILL_V4], model.size("head_dim")
         window = model.size("sliding_window")
     elif latent and topk:
