@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.catches import faults_by_kind
 from layerproof.cli.app import app, run
 from layerproof.settings import load_settings
 from layerproof.settings.reference import with_table
@@ -87,3 +88,9 @@ def test_the_table_of_settings_is_current():
     page = (ROOT / "docs/configuration.md").read_text()
     assert with_table(page) == page, "run: make docs"
     assert "| None |" not in page, "every setting needs a docstring"
+
+
+def test_the_table_of_what_is_caught_counts_every_planted_fault():
+    rows = re.findall(r"^\| (.+?) \| (\d+) \|", (ROOT / "docs/coverage.md").read_text(), re.MULTILINE)
+    counts = [(kind, str(len(faults))) for kind, faults in faults_by_kind().items()]
+    assert rows == counts, "run: python -m benchmarks.catches"
