@@ -127,3 +127,12 @@ def test_keys_follow_the_model_across_revisions_and_tell_models_apart():
 def test_pictures_are_svg_images_as_wide_as_an_artifact():
     images = [t for made in pages(report_saying("plain")) for t in re.findall(r"base64,([^)]+)", made.markdown)]
     assert [ElementTree.fromstring(base64.b64decode(data)).get("width") for data in images] == ["690"] * 3
+
+
+def test_a_pass_says_what_it_covers_and_which_rules_were_off():
+    settings = {"rules": {"dead-expert": "ignore"}}
+    summary = page(report_of(stage("structure"), settings=settings), "summary").markdown
+    checked, not_checked = summary.partition("# Checked")[2].split("# Not checked")
+    assert "tensor shapes" in checked and "no --source" in checked
+    assert "ignored in the config" in not_checked
+    assert "# Checked" not in page(report_of(stage("structure", findings=[finding()])), "summary").markdown

@@ -11,7 +11,7 @@ from layerproof.settings.watch import chosen_watch_list, load_watch_list
 MIN_CRASH_AFTER = 45  # a heartbeat comes every 30 s, and some come late
 
 WatchOption = Annotated[
-    str | None, Parameter(help="The watch list. Else LAYERPROOF_WATCH_LIST, else configs/watch.yaml.")
+    str | None, Parameter(metavar="FILE", help="The watch list. Else LAYERPROOF_WATCH_LIST, else configs/watch.yaml.")
 ]
 
 

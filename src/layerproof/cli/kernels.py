@@ -13,7 +13,8 @@ from layerproof.settings import Settings
 def kernels(
     *,
     case: Annotated[
-        list[str] | None, Parameter(help="Run only this case, afresh, such as mla/ragged or 'linear/*'. Repeatable.")
+        list[str] | None,
+        Parameter(metavar="CASE", help="Run only this case, afresh, such as mla/ragged or 'linear/*'. Repeatable."),
     ] = None,
     fresh: Annotated[bool, Parameter(help="Run every case again, though its result is kept.")] = False,
     flags: KernelFlags | None = None,

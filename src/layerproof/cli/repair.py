@@ -27,9 +27,10 @@ class RepairFlags(InspectFlags, DeviceFlags):
 def repair(
     model: Model,
     *,
-    to: Annotated[str, Parameter(help="A new or empty folder for the copy.")],
+    to: Annotated[str, Parameter(metavar="DIR", help="A new or empty folder for the copy.")],
     bf16: Annotated[
-        list[str] | None, Parameter(help="Modules to put back from the source, by name or glob. Repeatable.")
+        list[str] | None,
+        Parameter(metavar="MODULE", help="Modules to put back from the source, by name or glob. Repeatable."),
     ] = None,
     dry_run: Annotated[bool, Parameter(help="Print what would be changed and what left, and write nothing.")] = False,
     flags: RepairFlags | None = None,

@@ -31,7 +31,8 @@ REPORT = "selftest.json"
 def selftest(
     *,
     only: Annotated[
-        list[str] | None, Parameter(help="Run only this area, such as files, source or mla. Repeatable.")
+        list[str] | None,
+        Parameter(metavar="AREA", help="Run only this area, such as files, source or mla. Repeatable."),
     ] = None,
     flags: DeviceFlags | None = None,
 ) -> int:

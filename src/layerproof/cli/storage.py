@@ -21,7 +21,9 @@ from layerproof.store.pruning import StoredItem, inventory, prune, size_of
 
 def storage(
     *,
-    prune_to: Annotated[str | None, Parameter(help="Remove the least recently used down to a size: 500GB, 0.")] = None,
+    prune_to: Annotated[
+        str | None, Parameter(metavar="SIZE", help="Remove the least recently used down to a size: 500GB, 0.")
+    ] = None,
     dry_run: Annotated[bool, Parameter(help="Show what would be removed, and remove nothing.")] = False,
     sole_copies: Annotated[bool, Parameter(help="Also remove shards whose originals were deleted.")] = False,
 ) -> int:

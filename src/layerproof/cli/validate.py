@@ -8,7 +8,10 @@ from layerproof.settings import Settings
 
 
 def validate(model: Model, *, flags: ValidateFlags | None = None) -> int:
-    """Run every stage as a Prefect flow, on the server at PREFECT_API_URL or else on an embedded one."""
+    """Run all of `check`, the kernels, streamed generation and quality as served.
+
+    It runs as a Prefect flow, on the server at PREFECT_API_URL or else on an embedded one.
+    """
     return run_validation(model, (flags or ValidateFlags()).settings())
 
 

@@ -77,7 +77,7 @@ def _summarise_projections(report: Report) -> str:
     parts = [counted(report.projection_count, "projection")]
     if (sqnr := SQNR.worst(report.projections)) is not None:
         parts.append("all equal to the source" if sqnr == math.inf else f"lowest SQNR {SQNR.format(sqnr)} dB")
-    if (proved := report.metric(Stage.PROJECTIONS, "codes_proved")) is not None:
+    if proved := report.metric(Stage.PROJECTIONS, "codes_proved"):  # if none were, `not checked` says why
         parts.append(f"{math.floor(proved * 1000) / 10:g}% of codes proved")  # never rounded up to 100%
     if (used := KERNEL_TOLERANCE.worst(report.projections)) is not None:
         parts.append(f"kernel at {KERNEL_TOLERANCE.format(used)} of its tolerance")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from layerproof.core.findings import Finding
+from layerproof.report.coverage import ignored_rules, source_and_targets, what_passed
 from layerproof.report.document import (
     Badge,
     Block,
@@ -36,8 +37,11 @@ def summary_section(report: Report) -> ReportSection:
     if report.changes is not None:
         blocks += _changes(report.changes)
     blocks += [Heading("Stages"), _stages_table(report)]
-    if report.not_checked:
-        entries = [Line(entry.what, "\N{EM DASH}", entry.why) for entry in not_checked_by_reason(report)]
+    if report.verdict == "pass":
+        covered = what_passed(report), source_and_targets(report)
+        blocks += [Heading("Checked"), Bullets([Line(text) for text in covered if text])]
+    if not_checked := [*not_checked_by_reason(report), *ignored_rules(report)]:
+        entries = [Line(entry.what, "\N{EM DASH}", entry.why) for entry in not_checked]
         blocks += [Heading("Not checked"), Bullets(entries)]
     if measured := list(_measurements(report)):
         blocks.append(Folded("Measurements", measured))

@@ -31,7 +31,7 @@ from layerproof.store.cache import cache_key, cached, forget
 LOAD_SECONDS = 120.0  # added to the time limit while a kernel is imported, downloaded or built
 IDLE_BYTES = 2**31  # of freed GPU memory, which the worker may keep between cases
 LOADING = "loading"  # stands for a case's name when the kernel does not survive that
-NO_GPU = NotChecked(what="GPU kernels", why="no GPU kernel was checked: this ran on a CPU; use --device cuda")
+NO_GPU = NotChecked(what="GPU kernels", why="no GPU kernel was checked; use --device cuda")
 AFTER_CRASH = "the kernel crashed or hung before it; each can be run alone with `layerproof kernels --case`"
 NAMED_CASES = 3  # in a list of cases; the others are counted
 
