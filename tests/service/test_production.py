@@ -108,7 +108,6 @@ def test_the_whole_chain_on_postgresql(postgres, tmp_path):
         site.require_one_pass(checkpoint)
 
         site.api.patch("/work_pools/layerproof-gpu", json={"is_paused": True}).raise_for_status()
-        again, forced = site.start(*trigger, "--wait"), site.start(*trigger, "--force", "--timeout", 1)
-        assert "PASS  drop/llama-ct" in ended(again)
-        assert "has not ended within 1 s" in ended(forced, code=3)
+        assert "PASS  drop/llama-ct" in ended(site.start(*trigger, "--wait"))
+        assert "has not ended within 1 s" in ended(site.start(*trigger, "--force", "--timeout", 1), code=3)
         assert [run["state_type"] for run in site.validations(checkpoint)] == ["COMPLETED", "SCHEDULED"]
