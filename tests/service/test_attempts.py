@@ -166,16 +166,23 @@ def test_a_step_that_is_ready_waits_for_an_earlier_one_that_is_settling(watching
     assert [run.name for run in watching.runs()] == ["drop/step-9", "drop/step-10"]
 
 
-def test_our_own_server_starts_a_run_while_something_else_is_writing(watching, prefect_api_url, prefect_server_home):
-    """As the UI's Run button asks: once."""
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status"),
+    [("POST", "/create_flow_run", {}, 201), ("PATCH", "", {"description": "changed"}, 204)],
+    ids=["a run", "a redeployment"],
+)
+def test_our_own_server_waits_while_something_else_is_writing(
+    watching, prefect_api_url, prefect_server_home, method, path, body, status
+):
+    """As the UI asks: once."""
     with closing(sqlite3.connect(prefect_server_home / "prefect/prefect.db", 60, check_same_thread=False)) as database:
         database.execute("begin immediate")
         writer = threading.Timer(0.5, database.rollback)
         writer.start()
-        address = f"{prefect_api_url}/deployments/{watching.deployment}/create_flow_run"
-        response = httpx.post(address, json={}, timeout=120, trust_env=False)
+        address = f"{prefect_api_url}/deployments/{watching.deployment}{path}"
+        response = httpx.request(method, address, json=body, timeout=120, trust_env=False)
         writer.join()
-    assert response.status_code == 201
+    assert response.status_code == status
 
 
 @pytest.mark.parametrize("flags", [[], ["--force"]])

@@ -93,6 +93,8 @@ def _dispatch(arguments: list[str]) -> int:
 
 def main() -> None:
     command_started.set(time.monotonic() - time.thread_time())  # so far, it has done nothing but import
+    # A task may log just as Prefect closes its log, as at Ctrl-C. That is no reason to print a traceback.
+    logging.raiseExceptions = bool(os.environ.get("LAYERPROOF_DEBUG"))
     with infrequent_gc():
         code = run()
     gc.freeze()  # or Python would look through all that the run made, on its way out

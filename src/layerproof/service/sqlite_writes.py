@@ -1,6 +1,6 @@
-"""Makes the start of a run wait for SQLite's write lock, in the servers that layerproof starts.
+"""Makes the start of a run, and a redeployment, wait for SQLite's write lock, in the servers that layerproof starts.
 
-Prefect reads the deployment and then inserts the run, in one deferred transaction. SQLite fails such a transaction at
+Prefect reads the deployment and then writes, in one deferred transaction. SQLite fails such a transaction at
 once if anything else has written meanwhile, and the user sees a 503. An immediate one waits for its turn.
 """
 
@@ -11,9 +11,11 @@ from typing import Any
 from prefect.server.database.configurations import AioSqliteConfiguration
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-STARTS_A_RUN = re.compile(r"/api/(flows/|flow_runs/|deployments/[\w-]+/create_flow_run)")
+READS_THEN_WRITES = re.compile(
+    r"POST /api/(flows/|flow_runs/|deployments/[\w-]+/create_flow_run)|PATCH /api/deployments/[\w-]+"
+)
 
-_starts_a_run = ContextVar("starts_a_run", default=False)
+_will_write = ContextVar("will_write", default=False)
 
 
 def waiting_for_locks(app: ASGIApp) -> ASGIApp:
@@ -21,11 +23,11 @@ def waiting_for_locks(app: ASGIApp) -> ASGIApp:
     begin = AioSqliteConfiguration.begin_transaction
 
     def begin_transaction(self: AioSqliteConfiguration, session: Any, with_for_update: bool = False) -> Any:
-        return begin(self, session, with_for_update or _starts_a_run.get())
+        return begin(self, session, with_for_update or _will_write.get())
 
-    async def noting_starts(scope: Scope, receive: Receive, send: Send) -> None:
-        _starts_a_run.set(STARTS_A_RUN.fullmatch(scope.get("path", "")) is not None)
+    async def noting_writes(scope: Scope, receive: Receive, send: Send) -> None:
+        _will_write.set(READS_THEN_WRITES.fullmatch(f"{scope.get('method')} {scope.get('path')}") is not None)
         await app(scope, receive, send)
 
     AioSqliteConfiguration.begin_transaction = begin_transaction  # type: ignore[method-assign]
-    return noting_starts
+    return noting_writes
