@@ -23,12 +23,14 @@ os.environ.update(
 
 pytest_plugins = ["tests.support.fake_hub", "tests.support.prefect_server", "tests.support.s3"]
 
+QUICK_FLOW_TEST = "test_the_server_records_the_graph_of_the_design"
+
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
-    """What needs the hub or a Prefect server is slow. The graph's own tests stay, so that `make test` runs a flow."""
+    """What needs the hub or a Prefect server is slow. One test of the graph stays, so that `make test` runs a flow."""
     for item in items:
-        needs_server = "prefect_api_url" in item.fixturenames and item.path.name != "test_graph.py"
+        needs_server = "prefect_api_url" in item.fixturenames and item.name != QUICK_FLOW_TEST
         if needs_server or item.get_closest_marker("hub"):
             item.add_marker(pytest.mark.slow)
 

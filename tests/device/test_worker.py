@@ -60,6 +60,7 @@ def imported(device, module):
     return module in sys.modules
 
 
+@pytest.mark.slow
 def test_the_first_worker_takes_the_spare_process_with_its_imports_done():
     first, second = Worker(devices("cpu")[0]), Worker(devices("cpu")[0])
     try:

@@ -14,6 +14,9 @@ from tests.support.checkpoints import CHECKPOINTS, declare_routing, source_of
 FAMILIES = ("llama", "qwen3-moe", "deepseek-v3")
 NEED_THE_WEIGHTS = [fault for fault in FAULTS if fault.area in ("values", "source")]
 FROM_HEADERS = [fault for fault in FAULTS if fault not in NEED_THE_WEIGHTS and fault.area != "tokenizer"]
+BOTH_ENDS = pytest.mark.parametrize(
+    "end", [pytest.param(End.FIRST, marks=pytest.mark.slow), End.LAST], ids=["first", "last"]
+)
 
 
 def label(fault):
@@ -34,15 +37,11 @@ def planted(fault, parent, families, producer, end):
         yield fixture.folder, culprit, fault.settings(Settings(device="cpu"), source_of(name))
 
 
+@BOTH_ENDS
 @pytest.mark.parametrize("fault", FROM_HEADERS, ids=label)
-def test_the_structure_stage_names_the_fault_and_nothing_else(fault, tmp_path):
-    cases = [
-        case
-        for producer in ("modelopt", "ct")
-        for end in End
-        for case in planted(fault, tmp_path, FAMILIES, producer, end)
-    ]
-    assert len(cases) >= 2
+def test_the_structure_stage_names_the_fault_and_nothing_else(fault, end, tmp_path):
+    cases = [case for producer in ("modelopt", "ct") for case in planted(fault, tmp_path, FAMILIES, producer, end)]
+    assert cases
     for folder, culprit, settings in cases:
         findings = check_structure(open_folder(folder), settings).findings
         assert fault.miss(culprit, findings) is None, folder
@@ -51,7 +50,7 @@ def test_the_structure_stage_names_the_fault_and_nothing_else(fault, tmp_path):
 
 
 @pytest.mark.parametrize("producer", [pytest.param("modelopt", marks=pytest.mark.slow), "ct"])
-@pytest.mark.parametrize("end", [pytest.param(End.FIRST, marks=pytest.mark.slow), End.LAST], ids=["first", "last"])
+@BOTH_ENDS
 @pytest.mark.parametrize("fault", NEED_THE_WEIGHTS, ids=label)
 def test_check_names_the_fault(fault, end, producer, tmp_path):
     if fault is source.config_of_a_rotated_export and producer == "modelopt":

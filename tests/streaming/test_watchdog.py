@@ -66,6 +66,7 @@ def test_the_full_load_reports_progress_at_each_tensor():
     assert updates[-1].done == updates[-1].total == len(checkpoint.tensors)
 
 
+@pytest.mark.slow
 def test_airllms_own_copy_reports_progress_at_each_layer(tmp_path):
     checkpoint, updates = open_folder(copy_of("llama-bf16", tmp_path)), []
     with progress.listening(updates.append):

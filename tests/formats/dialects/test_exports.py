@@ -95,6 +95,7 @@ def test_a_layer_that_was_dequantised_is_still_declared(fixture):
 
 
 @pytest.mark.parametrize("value", ["text", -1, [], [[]], ["x", 1], {"x": [1]}, {"(": {}}], ids=repr)
+@pytest.mark.slow
 def test_no_value_in_its_config_breaks_the_stage_or_passes_a_fault(fixture, value):
     del fixture.tensors[f"{fixture.site()}.{fixture.scales}"]
     table = fixture.config["quantization_config"]

@@ -44,6 +44,7 @@ def assert_a_nan_scale_spoils_only_its_row(device):
     assert out.isnan().any(0).nonzero().flatten().tolist() == [5]
 
 
+@pytest.mark.slow
 def test_in_the_interpreter():
     subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 

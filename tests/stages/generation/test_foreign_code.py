@@ -54,6 +54,7 @@ def generation_with_code_at_hand(folder, **settings):
     return evaluate_generation(torch.device("cpu"), checkpoint, shards, short_settings(**settings))
 
 
+@pytest.mark.slow
 def test_airllm_by_itself_runs_the_code(folder, mark, tmp_path):
     reconfigure(folder, "tokenizer_config.json", **TOKENIZER)
     airllm.AirLLMBaseModel(str(folder), device="cpu", layer_shards_saving_path=tmp_path)

@@ -13,6 +13,7 @@ from tests.support.streaming import generation_of, rules_of, short_settings
 LLAMA = CHECKPOINTS / "llama-bf16"
 
 
+@pytest.mark.slow
 def test_airllm_as_shipped_runs_over_our_shards(device):
     outcome = generation_of(LLAMA, device, stock_airllm=True, max_new_tokens=2)
     assert (outcome.metrics.engine, outcome.metrics.max_logit_difference) == ("AirLLM as shipped", 0)

@@ -17,6 +17,7 @@ from tests.support.kernels import RIGHT_MLA, check_mla, mla_source, rules, run_s
 OWN_KERNEL = Path(__file__).parents[3] / "docs" / "own-kernel.md"
 
 
+@pytest.mark.slow
 def test_a_failure_names_the_kernel_and_its_command_repeats_it(tmp_path):
     folder = write_kernels_folder(tmp_path / "my kernel", mla_source("out[:, :, 64:] = 0"))
     outcome = check_mla(folder)

@@ -139,6 +139,7 @@ def test_another_dialect_is_named_and_is_neither_a_pass_nor_a_fault(specimen, de
 
 
 @pytest.mark.parametrize("value", [None, "text", -1, 10**30, 1.5, True, [], [[]], ["x", 1], {}, {"x": [1]}], ids=repr)
+@pytest.mark.slow
 def test_no_value_in_a_config_breaks_the_stage(value):
     config, tensors, quant_config = deepseek_v4(layers=1, experts=1)
     config |= {"text_config": {}, "vision_config": {}, "layer_types": ["a"], "kv_source_layers": [0]}
