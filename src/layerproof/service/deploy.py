@@ -120,11 +120,14 @@ def nightly_schedules(entries: Iterable[NightlyModel]) -> Schedules:
 def _set_schedules(client: SyncPrefectClient, wanted: Schedules) -> None:
     deployment = find_deployment(client, VALIDATE)
     present = {schedule.slug: schedule for schedule in deployment.schedules}
-    for slug, schedule in present.items():
-        if slug and slug.startswith(LISTED) and slug not in wanted:
-            client.delete_deployment_schedule(deployment.id, schedule.id)
+    stale = [schedule for slug, schedule in present.items() if slug and slug.startswith(LISTED) and slug not in wanted]
+    for old in stale:
+        client.delete_deployment_schedule(deployment.id, old.id)
+    # A model's new schedule, as after a release that changed its profile, is paused if the one that it replaces was.
+    paused = [old.parameters.get("model") for old in stale if not old.active]
     if absent := [schedule for slug, schedule in wanted.items() if slug not in present]:
-        client.create_deployment_schedules(deployment.id, absent)
+        new = [each.model_copy(update={"active": each.parameters["model"] not in paused}) for each in absent]
+        client.create_deployment_schedules(deployment.id, new)
 
 
 def _schedule(entry: NightlyModel) -> DeploymentScheduleCreate:
