@@ -82,21 +82,21 @@ def test_a_wrong_source_is_heeded_though_the_config_ignores_its_rule(tmp_path):
     model = planted(completeness.absent_norm, "llama-ct", tmp_path)
     relative = relative_of_the_source(tmp_path, lambda name: True)
     copy, report = repaired(model, relative, rules={"wrong-source": "ignore"})
-    assert_left(model, copy, report, "missing-weight", "not the model that was quantised")
+    assert_left(model, copy, report, "missing-from-checkpoint", "not the model that was quantised")
 
 
 @pytest.mark.parametrize(
-    "fault",
+    ("fault", "rule"),
     [
-        source.codes_overwritten_with_noise,
-        pytest.param(completeness.absent_norm, marks=pytest.mark.slow),
-        pytest.param(values.one_nan_in_a_norm, marks=pytest.mark.slow),
+        (source.codes_overwritten_with_noise, "source-deviation"),
+        pytest.param(completeness.absent_norm, "missing-from-checkpoint", marks=pytest.mark.slow),
+        pytest.param(values.one_nan_in_a_norm, "non-finite-values", marks=pytest.mark.slow),
     ],
-    ids=lambda fault: fault.name,
+    ids=["noise", "absent norm", "NaN in a norm"],
 )
-def test_the_sources_tensors_are_not_put_among_smoothed_ones(fault, tmp_path):
+def test_the_sources_tensors_are_not_put_among_smoothed_ones(fault, rule, tmp_path):
     model = planted(fault, "llama-modelopt-awq", tmp_path)
-    assert_left(model, *repaired(model, LLAMA), fault.rule.name, "smoothed")
+    assert_left(model, *repaired(model, LLAMA), rule, "smoothed")
 
 
 @pytest.mark.slow
