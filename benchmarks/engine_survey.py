@@ -15,6 +15,7 @@ from pathlib import Path
 from layerproof.core.errors import LayerproofError
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
+from layerproof.stages.context import Context
 from layerproof.stages.engine import ask, skip_reason
 from layerproof.stages.engine.process import Vllm
 from layerproof.stages.fetch import open_headers, resolve
@@ -23,7 +24,7 @@ NOTE_CHARACTERS = 300
 
 
 def survey(vllm: Vllm, model: str, settings: Settings) -> Outcome:
-    if reason := skip_reason(settings):
+    if reason := skip_reason(Context(settings)):
         return Outcome(unfinished=reason)
     try:
         checkpoint = open_headers(resolve(model, settings))
