@@ -69,6 +69,7 @@ def write_model(folder: Path, layers: int) -> int:
         index |= {name: file for name, _, _ in entries}
     (folder / INDEX).write_text(json.dumps({"weight_map": index}))
     config = {"num_hidden_layers": layers, "num_experts": EXPERTS, "hidden_size": HIDDEN, "vocab_size": VOCABULARY}
+    config |= {"model_type": "wide_moe", "architectures": ["WideMoeForCausalLM"]}  # a family that has no row
     table = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "*self_attn*", "*.mlp.gate"]}
     (folder / CONFIG).write_text(json.dumps(config | {"quantization_config": table}))
     return len(index)
