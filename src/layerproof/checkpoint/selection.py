@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from layerproof.checkpoint.description import CONSOLIDATED_INDEX, INDEX, PARAMS
+from layerproof.checkpoint.description import CONSOLIDATED_INDEX, INDEX, PARAMS, Checkpoint
 from layerproof.core.errors import UsageError
 from layerproof.io.files import TEMPLATE_FOLDER, LocalFiles, Stamp
 
@@ -41,6 +41,10 @@ def companions(names: Collection[str], *, code: bool = False) -> list[str]:
 def vocabulary_files(names: Collection[str]) -> list[str]:
     """A checkpoint with none of these has no tokenizer."""
     return _among(companions(names), VOCABULARIES)
+
+
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    return bool(vocabulary_files(checkpoint.files.sizes))
 
 
 def tokenizer_files(names: Collection[str]) -> list[str]:

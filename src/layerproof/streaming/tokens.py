@@ -5,12 +5,8 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from layerproof.checkpoint.description import Checkpoint
-from layerproof.checkpoint.selection import vocabulary_files
+from layerproof.checkpoint.selection import has_tokenizer
 from layerproof.streaming.skeleton import CannotStreamError, first_line
-
-
-def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return bool(vocabulary_files(checkpoint.files.sizes))
 
 
 class Tokens:

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from layerproof.checkpoint.description import Checkpoint
+from layerproof.checkpoint.selection import has_tokenizer
 from layerproof.core.errors import CannotRunError
 from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.core.units import GB
@@ -23,7 +24,7 @@ from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.plan import LoadPlan, make_plan
 from layerproof.streaming.reference import Placement, bytes_needed, load_reference, placements
 from layerproof.streaming.stock import stock_model
-from layerproof.streaming.tokens import Tokens, has_tokenizer
+from layerproof.streaming.tokens import Tokens
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from layerproof.checkpoint.description import Checkpoint
-from layerproof.checkpoint.selection import vocabulary_files
+from layerproof.checkpoint.selection import has_tokenizer
 from layerproof.core.stages import Stage
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
@@ -27,7 +27,7 @@ class QualityOutcome(Outcome):
 def skip_reason(context: Context) -> str | None:
     if context.request and context.request.missing_source:
         return "the source could not be fetched"
-    if not context.settings.source and context.checkpoint and not vocabulary_files(context.checkpoint.files.sizes):
+    if not context.settings.source and context.checkpoint and not has_tokenizer(context.checkpoint):
         return "the checkpoint has no tokenizer (give --source, whose tokenizer will do)"
     return None
 

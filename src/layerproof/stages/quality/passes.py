@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from layerproof.checkpoint.description import Checkpoint
+from layerproof.checkpoint.selection import has_tokenizer
 from layerproof.core.errors import CannotRunError
 from layerproof.core.units import GB
 from layerproof.settings import Settings
@@ -25,7 +26,7 @@ from layerproof.streaming.memory import Result, free_host_bytes, run_within_cap
 from layerproof.streaming.model import StreamedModel
 from layerproof.streaming.plan import LoadPlan, make_plan, runnable_plan
 from layerproof.streaming.teacher_forcing import Pass, Predictions, teacher_forced
-from layerproof.streaming.tokens import Tokens, has_tokenizer
+from layerproof.streaming.tokens import Tokens
 
 SHARED_SHARE = 0.25  # of the memory that may be used: for one layer's experts, while the passes take turns at it
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
