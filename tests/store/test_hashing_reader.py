@@ -6,8 +6,9 @@ from safetensors.torch import save_file
 
 from layerproof.checkpoint.opening import open_folder
 from layerproof.core.errors import TransientError
-from layerproof.io import host_to_device
-from layerproof.store import digests
+from layerproof.io import host_to_device, ring
+from layerproof.io.reader import Reader
+from layerproof.store import digests, hashing_reader
 from layerproof.store.hashing_reader import HashingReader
 from layerproof.store.layout import lay_out
 
@@ -52,8 +53,9 @@ def test_tensors_rows_and_scalars_arrive_and_each_layout_has_its_usual_digest(st
 
 @pytest.mark.gpu
 def test_plain_copies_are_hashed_too(stored, tensors, monkeypatch):
-    monkeypatch.setattr(host_to_device, "why_no_ring", lambda: "there is no compiler")
-    monkeypatch.setattr(digests, "PIECE_BYTES", 2 * PIECE)  # a size that no ring has been made for
+    for module in (host_to_device, ring):
+        monkeypatch.setattr(module, "why_no_ring", lambda: "there is no compiler")
+    monkeypatch.setattr(hashing_reader, "reader_for", Reader)  # the device's own may have made its ring
     reader = HashingReader(torch.device("cuda", 0), [lay_out(stored.values())])
 
     assert torch.equal(reader.read([stored["5.weight"]])[stored["5.weight"]].cpu(), tensors["5.weight"])

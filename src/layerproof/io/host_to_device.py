@@ -11,25 +11,19 @@ from ctypes import c_void_p
 
 import torch
 
-from layerproof.io.ranges import ByteRange, OnPiece, OpenFiles, pieces
+from layerproof.io.ranges import ByteRange, OpenFiles, pieces
 from layerproof.io.ring import Driver, Ring, cuda_driver, why_no_ring
 
 PIECE_BYTES = 2**20  # what one thread reads at a time
 PIECES_IN_SLOT = 6  # copied together, since every call to the driver holds up the launching of kernels
 SLOTS = 7  # enough for every thread to have a piece while the others are copied
 PLAIN_PIECE_BYTES = 8 * 2**20  # larger, since each plain copy takes the GIL
-SINGLE_PIECE_SLOTS = 20  # the same, where each slot holds one piece
 
 
-def copier(device: torch.device, piece: int | None = None) -> "RingCopier | PlainCopier":
-    """It reads `piece` bytes at a time, or else whatever is fastest."""
+def copier(device: torch.device) -> "RingCopier | PlainCopier":
     if why_no_ring():
-        return PlainCopier(device, piece or PLAIN_PIECE_BYTES)
-    return (
-        RingCopier(device, SINGLE_PIECE_SLOTS, 1, piece)
-        if piece
-        else RingCopier(device, SLOTS, PIECES_IN_SLOT, PIECE_BYTES)
-    )
+        return PlainCopier(device, PLAIN_PIECE_BYTES)
+    return RingCopier(device, SLOTS, PIECES_IN_SLOT, PIECE_BYTES)
 
 
 class RingCopier:
@@ -43,13 +37,11 @@ class RingCopier:
         stream, events = self._stream.cuda_stream, [event.cuda_event for event in self._events]
         self._ring = Ring(driver, context, stream, self._pinned.data_ptr(), events, pieces_in_slot, piece)
 
-    def plan(
-        self, ranges: Sequence[ByteRange], files: OpenFiles, on_piece: OnPiece | None = None
-    ) -> Callable[[torch.Tensor], None]:
+    def plan(self, ranges: Sequence[ByteRange], files: OpenFiles) -> Callable[[torch.Tensor], None]:
         """Returns the function that the reading threads call with the target, which must be allocated by now."""
         # The allocator hands out memory that kernels already queued may still use.
         target_free = torch.cuda.current_stream(self._device).record_event()
-        run_load = self._ring.plan(ranges, files, target_free.cuda_event, on_piece)
+        run_load = self._ring.plan(ranges, files, target_free.cuda_event)
 
         def fill(target: torch.Tensor, _kept_alive: object = (self, target_free)) -> None:
             run_load(target.data_ptr())
@@ -63,9 +55,7 @@ class PlainCopier:
     def __init__(self, device: torch.device, piece: int) -> None:
         self._device, self._stream, self._piece = device, torch.cuda.Stream(device), piece
 
-    def plan(
-        self, ranges: Sequence[ByteRange], files: OpenFiles, on_piece: OnPiece | None = None
-    ) -> Callable[[torch.Tensor], None]:
+    def plan(self, ranges: Sequence[ByteRange], files: OpenFiles) -> Callable[[torch.Tensor], None]:
         target_free = torch.cuda.current_stream(self._device).record_event()
         queue = enumerate(pieces(ranges, self._piece))  # shared by the threads
 
@@ -77,8 +67,6 @@ class PlainCopier:
                 pinned = torch.empty(self._piece, dtype=torch.uint8, device="cpu", pin_memory=True)
                 for number, piece in queue:
                     size = len(files.fill(pinned.numpy().data, piece))
-                    if on_piece:
-                        on_piece(number, pinned.numpy().data)
                     target.narrow(0, number * self._piece, size).copy_(pinned[:size], non_blocking=True)
                     self._stream.record_event().synchronize()
 

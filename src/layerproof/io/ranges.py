@@ -2,15 +2,12 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from layerproof.core.errors import TransientError
 from layerproof.io.tensors import StoredTensor
-
-# Given a piece's number and a buffer that begins with it, by the thread that has just read it.
-OnPiece = Callable[[int, memoryview], None]
 
 
 class ByteRange(NamedTuple):

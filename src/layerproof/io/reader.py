@@ -10,7 +10,7 @@ from itertools import pairwise
 import torch
 
 from layerproof.io import host_to_device
-from layerproof.io.ranges import ByteRange, OnPiece, OpenFiles, joined, pieces
+from layerproof.io.ranges import ByteRange, OpenFiles, joined, pieces
 from layerproof.io.scalars import read_scalars
 from layerproof.io.tensors import DTYPES, WIDE_FLOATS, StoredTensor
 
@@ -66,7 +66,10 @@ class Reader:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="reader")
-        self._copier = functools.cache(functools.partial(host_to_device.copier, device))  # by the size of a piece
+
+    @functools.cached_property
+    def _copier(self) -> host_to_device.RingCopier | host_to_device.PlainCopier:
+        return host_to_device.copier(self.device)
 
     def read(self, tensors: Iterable[StoredTensor]) -> Loaded:
         return self.start(tensors).result()
@@ -88,31 +91,16 @@ class Reader:
         work, values = self._fill(loaded.buffer, ranges, files), loaded.scalars
         return Pending(loaded, [*work, self._threads.submit(lambda: values.update(read_scalars(files.read, scalars)))])
 
-    def start_pieces(self, parts: Sequence[list[ByteRange]], piece: int, on_piece: OnPiece) -> Pending:
-        """Reads each of `parts` into the next `piece` bytes of a buffer, and shows it to `on_piece` on its way."""
-        ranges = [
-            ByteRange(file, offset, length, number * piece + place)
-            for number, part in enumerate(parts)
-            for file, offset, length, place in part
-        ]
+    def start_ranges(self, ranges: Sequence[ByteRange]) -> Pending:
+        """As `start`, for bytes that need not be whole tensors. They are ordered by place."""
         buffer = torch.empty(ranges[-1].place + ranges[-1].length, dtype=torch.uint8, device=self.device)
-        return Pending(Loaded(buffer, {}, {}), self._fill(buffer, ranges, OpenFiles(readahead=False), piece, on_piece))
+        return Pending(Loaded(buffer, {}, {}), self._fill(buffer, ranges, OpenFiles(readahead=False)))
 
-    def _fill(
-        self,
-        buffer: torch.Tensor,
-        ranges: Sequence[ByteRange],
-        files: OpenFiles,
-        piece: int | None = None,
-        on_piece: OnPiece | None = None,
-    ) -> list[Future[None]]:
-        if self.device.type == "cuda":
-            fill = self._copier(piece).plan(ranges, files, on_piece)
-        else:
-            fill = _plan_on_host(ranges, files, piece or HOST_PIECE_BYTES, on_piece)
+    def _fill(self, buffer: torch.Tensor, ranges: Sequence[ByteRange], files: OpenFiles) -> list[Future[None]]:
+        fill = self._copier.plan(ranges, files) if self.device.type == "cuda" else _plan_on_host(ranges, files)
         # Each thread holds the buffer while it writes, in case the caller gives up, and lets go before it is done, so
         # that the caller can free it at once.
-        held = [buffer] * min(THREADS, -(-len(buffer) // (piece or host_to_device.PIECE_BYTES)))
+        held = [buffer] * min(THREADS, -(-len(buffer) // host_to_device.PIECE_BYTES))
         return [self._threads.submit(lambda: fill(held.pop())) for _ in range(len(held))]
 
 
@@ -128,16 +116,12 @@ def arrange(tensors: Iterable[StoredTensor]) -> tuple[dict[StoredTensor, int], l
     return places, scalars, size
 
 
-def _plan_on_host(
-    ranges: Sequence[ByteRange], files: OpenFiles, size: int, on_piece: OnPiece | None
-) -> Callable[[torch.Tensor], None]:
-    queue = enumerate(pieces(ranges, size))  # shared by the threads
+def _plan_on_host(ranges: Sequence[ByteRange], files: OpenFiles) -> Callable[[torch.Tensor], None]:
+    queue = enumerate(pieces(ranges, HOST_PIECE_BYTES))  # shared by the threads
 
     def fill(target: torch.Tensor) -> None:
         for number, piece in queue:
-            data = files.fill(target.numpy().data[number * size :], piece)
-            if on_piece:
-                on_piece(number, data)
+            files.fill(target.numpy().data[number * HOST_PIECE_BYTES :], piece)
 
     return fill
 

@@ -48,7 +48,6 @@ struct load {
     const struct span *spans;
     int64_t count, size;
     void *target_free; /* an event, before which the target must not be written */
-    void (*on_piece)(int64_t number, const char *memory); /* or null; called before the piece is sent */
     pthread_mutex_t claiming;
     int64_t claimed;           /* bytes that some thread has taken on */
     struct slot *slot;         /* where the last of those go */
@@ -158,10 +157,7 @@ struct failure run_load(struct ring *ring, struct load *load, char *target) {
     for (int64_t start; (slot = claim(ring, load, &start, &failure));) {
         const int64_t stop = min(start + ring->piece_size, load->size), place = start - start % ring->slot_size;
         read_ahead(load, stop + AHEAD);
-        char *piece = slot->memory + (start - place);
-        read_piece(load, start, stop, piece, &failure);
-        if (load->on_piece)
-            load->on_piece(start / ring->piece_size, piece);
+        read_piece(load, start, stop, slot->memory + (start - place), &failure);
         if ((slot->unread -= stop - start) == 0)
             send(ring, load, slot, target + place, min(ring->slot_size, load->size - place), &failure);
     }
@@ -182,9 +178,8 @@ void open_ring(struct ring *ring, const struct driver *driver, void *context, vo
     }
 }
 
-void open_load(struct load *load, const struct span *spans, int64_t count, void *target_free,
-               void (*on_piece)(int64_t, const char *)) {
+void open_load(struct load *load, const struct span *spans, int64_t count, void *target_free) {
     const int64_t size = spans[count - 1].place + spans[count - 1].length;
-    *load = (struct load){spans, count, size, target_free, on_piece, .unsent = size};
+    *load = (struct load){spans, count, size, target_free, .unsent = size};
     pthread_mutex_init(&load->claiming, NULL);
 }

@@ -9,14 +9,14 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from ctypes import CFUNCTYPE, POINTER, c_char, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from layerproof.core.errors import CannotRunError
-from layerproof.io.ranges import ByteRange, OnPiece, OpenFiles, cut_short, reading
+from layerproof.io.ranges import ByteRange, OpenFiles, cut_short, reading
 
 log = logging.getLogger(__name__)
 
@@ -29,32 +29,24 @@ class _Failure(ctypes.Structure):
     _fields_ = [(name, c_int64) for name in ("driver_error", "span", "read_error")]
 
 
-_PieceCallback = CFUNCTYPE(None, c_int64, c_void_p)
-
-
 class Ring:
     """One slot of `pieces` pieces for each event, laid end to end at `memory`. The caller keeps all that it names."""
 
     def __init__(
         self, driver: Driver, context: int, stream: int, memory: int, events: Sequence[int], pieces: int, piece: int
     ) -> None:
-        slots, self._piece_type = len(events), c_char * piece
+        slots = len(events)
         self._state = ctypes.create_string_buffer(_library().ring_size(slots))
         handles = (c_void_p * slots)(*events)
         _library().open_ring(self._state, driver, context, stream, memory, handles, slots, pieces * piece, piece)
 
-    def plan(
-        self, ranges: Sequence[ByteRange], files: OpenFiles, target_free: int, on_piece: OnPiece | None = None
-    ) -> Callable[[int], None]:
+    def plan(self, ranges: Sequence[ByteRange], files: OpenFiles, target_free: int) -> Callable[[int], None]:
         """Returns the function that the reading threads call with the target's address. Ranges are by place."""
         table = np.array([(files.descriptor(file), *rest) for file, *rest in ranges], np.int64)
         load = ctypes.create_string_buffer(_library().load_size())
-        callback = on_piece and _PieceCallback(
-            lambda number, address: on_piece(number, memoryview(self._piece_type.from_address(address)).cast("B"))
-        )
-        _library().open_load(load, table.ctypes.data, len(table), target_free, callback)
+        _library().open_load(load, table.ctypes.data, len(table), target_free)
 
-        def run_load(target: int, _kept_alive: object = (table, files, callback)) -> None:
+        def run_load(target: int, _kept_alive: object = (table, files)) -> None:
             failure = _library().run_load(self._state, load, target)
             if failure.driver_error:
                 raise RuntimeError(f"CUDA error {failure.driver_error} in a copy to the GPU")
@@ -98,7 +90,7 @@ def _library() -> ctypes.CDLL:
     library.ring_size.argtypes, library.ring_size.restype = [c_size_t], c_size_t
     library.load_size.restype = c_size_t
     library.open_ring.argtypes = [c_void_p, POINTER(Driver), *[c_void_p] * 4, *[c_int64] * 3]
-    library.open_load.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_void_p]
+    library.open_load.argtypes = [c_void_p, c_void_p, c_int64, c_void_p]
     library.run_load.argtypes, library.run_load.restype = [c_void_p] * 3, _Failure
     return library
 

@@ -8,6 +8,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from blake3 import blake3
 from layerproof.core.errors import TransientError
 from layerproof.io.ranges import ByteRange
 from layerproof.io.reader import ALIGNMENT, Loaded, Pending, Reader, arrange, reader_for
+from layerproof.io.ring import can_use_triton
 from layerproof.io.scalars import floats
 from layerproof.io.tensors import StoredTensor
 from layerproof.store import digests
@@ -106,25 +108,26 @@ class HashingReader(Reader):
         return last.place + last.length
 
     def _start(self, wanted: Iterable[int]) -> dict[int, _Piece]:
-        numbers, size = sorted(wanted), digests.PIECE_BYTES
+        numbers = sorted(wanted, key=lambda number: (-self._length(number), number))  # the short ones come last
         if not numbers:
             return {}
-        lengths, hashes = [self._length(number) for number in numbers], {}
-
-        def hash_piece(index: int, data: memoryview) -> None:
-            hashes[index] = blake3(data[: lengths[index]]).digest()
-
-        pending = reader_for(self.device).start_pieces([self._pieces[number] for number in numbers], size, hash_piece)
+        bounds = list(pairwise(accumulate(map(self._length, numbers), initial=0)))
+        ranges = [
+            ByteRange(file, offset, length, start + place)
+            for number, (start, _) in zip(numbers, bounds, strict=True)
+            for file, offset, length, place in self._pieces[number]
+        ]
+        pending = reader_for(self.device).start_ranges(ranges)
 
         @functools.cache
         def arrived() -> torch.Tensor:
             buffer = pending.result().buffer
-            for index, number in enumerate(numbers):
-                if self._hashes.setdefault(number, hashes[index]) != hashes[index]:
+            for number, found in zip(numbers, _hashes(buffer, bounds), strict=True):
+                if self._hashes.setdefault(number, found) != found:
                     raise TransientError(f"{self._pieces[number][0].file} changed while it was read.")
             return buffer
 
-        return {n: _Piece(arrived, index * size, index * size + lengths[index]) for index, n in enumerate(numbers)}
+        return {number: _Piece(arrived, *bound) for number, bound in zip(numbers, bounds, strict=True)}
 
     def _joined(
         self, places: Iterable[StoredTensor], addresses: Mapping[StoredTensor, int], pieces: Mapping[int, _Piece]
@@ -142,6 +145,17 @@ class HashingReader(Reader):
             parts += (pieces[number].on_device[start:stop] for number, start, stop in _slices(address, length))
             parts.append(padding[: -length % ALIGNMENT])
         return torch.cat(parts)
+
+
+def _hashes(buffer: torch.Tensor, bounds: Sequence[tuple[int, int]]) -> list[bytes]:
+    """Of the pieces that lie end to end in the buffer. A GPU hashes the whole ones, and the host the short ones."""
+    found, size = [], digests.PIECE_BYTES
+    if can_use_triton(buffer.device) and (whole := sum(stop - start == size for start, stop in bounds)):
+        from layerproof.store import triton_blake3  # a CPU build of torch may have no Triton
+
+        found = triton_blake3.hashes(buffer[: whole * size].view(whole, size))
+    rest = (buffer[start:stop].cpu().numpy().data for start, stop in bounds[len(found) :])
+    return found + [blake3(data, max_threads=blake3.AUTO).digest() for data in rest]
 
 
 def _slices(address: int, length: int) -> Iterator[_Slice]:
