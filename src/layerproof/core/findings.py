@@ -28,6 +28,8 @@ class Finding(Record, frozen=True):
     tensors: list[Text] = []
     """The worst few of `count`, worst first."""
     other_tensors: list[str] = Field(default=[], exclude=True, repr=False)  # the rest, for the maps and the CSV
+    # What it is about, more exactly than `tensors` says: a token, or a config's key with the value that is due.
+    subjects: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
     measured: Number | None = None
     limit: Number | None = None
 
@@ -49,6 +51,7 @@ class Violation:
     measured: float | None = None
     limit: float | None = None
     badness: float = 0.0  # the highest is named first
+    subject: str | None = None  # one of the finding's `subjects`
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Rule:
         severity: Severity | None = None,
         hint: str | None = None,
         repairable: bool = True,
+        subjects: Iterable[str] = (),
     ) -> Finding:
         """A finding in the caller's words. Give `tensors` worst first, and say if the rule's repair cannot serve."""
         return Finding(
@@ -88,6 +92,7 @@ class Rule:
             count=count or len(tensors) or 1,
             tensors=list(tensors[:NAMED_TENSORS]),
             other_tensors=list(tensors[NAMED_TENSORS:]),
+            subjects=frozenset(subjects),
             measured=measured,
             limit=limit,
         )
@@ -102,4 +107,7 @@ class Rule:
         if others:
             message += f" {others:,} more {'has' if others == 1 else 'have'} the same kind of fault."
         tensors = [case.tensor for case in ranked]
-        return [self.at(message, tensors, measured=worst.measured, limit=worst.limit, severity=severity)]
+        subjects = (case.subject for case in ranked if case.subject)
+        return [
+            self.at(message, tensors, measured=worst.measured, limit=worst.limit, severity=severity, subjects=subjects)
+        ]

@@ -21,6 +21,16 @@ EXPLAINED_BY = {
     "scale-outlier": (*WRONG_GLOBAL_SCALE, "zeroed-tensor", "dead-expert"),
     "shape-mismatch": ("source-shape-mismatch", "weight-transposed"),
 }
+ON_STORED_VALUES = """
+    absurd-magnitude damaged-codes damaged-rows global-scale-off magnitude-outlier nan-block-scale negative-block-scale
+    non-finite-values plain-tensor-differs source-deviation weights-exchanged""".split()  # noqa: SIM905
+# A rule, and the one that says more when it has the same `subjects`. To name the same file or tensor is not enough.
+EXPLAINED_BY_SUBJECT = {
+    "routing-not-declared": "config-differs",
+    "token-past-embedding": "chat-template-differs",
+    "unexpected-layer": "config-differs",
+    **dict.fromkeys(ON_STORED_VALUES, "bad-offsets"),
+}
 
 
 def without_duplicates(findings: Sequence[Finding]) -> list[Finding]:
@@ -39,9 +49,24 @@ def duplicates_as_info(findings: Sequence[Finding]) -> list[Finding]:
 
 
 def _explained_by(finding: Finding, findings: Sequence[Finding]) -> list[str]:
-    """The rules whose findings are at least as grave, and between them name every tensor that this one names."""
-    better = EXPLAINED_BY.get(finding.rule, ()) if finding.severity != "info" else ()
-    causes = [other for other in findings if other.rule in better and other.severity in ("error", finding.severity)]
+    """The rules whose findings are at least as grave, and between them cover all that this one is about."""
+    if finding.severity == "info":
+        return []
+    as_grave = [other for other in findings if other.severity in ("error", finding.severity)]
+    return _by_subjects(finding, as_grave) or _by_tensors(finding, as_grave)
+
+
+def _by_subjects(finding: Finding, findings: Sequence[Finding]) -> list[str]:
+    if (rule := EXPLAINED_BY_SUBJECT.get(finding.rule)) is None:
+        return []
+    covered = {subject for cause in findings if cause.rule == rule for subject in cause.subjects}
+    weights = (name.partition("[")[0] for name in finding.tensors + finding.other_tensors)  # a stack, for its expert
+    subjects = finding.subjects or set(weights)
+    return [rule] if subjects and subjects <= covered else []
+
+
+def _by_tensors(finding: Finding, findings: Sequence[Finding]) -> list[str]:
+    causes = [other for other in findings if other.rule in EXPLAINED_BY.get(finding.rule, ())]
     if not causes or not (names := finding.tensors + finding.other_tensors):
         return []
     named = {role_of(name) for cause in causes for name in cause.tensors + cause.other_tensors}

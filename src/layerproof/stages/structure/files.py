@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from layerproof.checkpoint.description import ADAPTER_FILES, INDEX, SINGLE_FILE, Checkpoint, Damage, DamageKind
 from layerproof.core.findings import Finding, NotChecked, Rule, Severity, Violation
+from layerproof.formats.grouping import owner_of
 from layerproof.io.files import Files, LocalFiles
 from layerproof.io.tensors import StoredTensor
 from layerproof.stages.structure.context import Findings, StructureContext, graded
@@ -95,8 +96,8 @@ def offsets(context: StructureContext) -> Findings:
         for tensor in header.tensors:
             if tensor.offset < end:
                 overlaps += [
-                    Violation(tensor.name, f"overlaps {previous} in {file}"),
-                    Violation(previous, "is overlapped"),
+                    Violation(tensor.name, f"overlaps {previous} in {file}", subject=owner_of(tensor.name)),
+                    Violation(previous, "is overlapped", subject=owner_of(previous)),
                 ]
             elif tensor.offset > end:
                 holes.append(

@@ -17,6 +17,7 @@ CONFIG_DIFFERS = Rule(
 
 NAMED_DIFFERENCES = 8
 SHOWN_CHARACTERS = 80
+LAYER_COUNT = "the number of layers"
 
 
 class ConfigDifference(NamedTuple):
@@ -36,15 +37,21 @@ class ConfigDifference(NamedTuple):
         return f"{_shown(self.what)} is {_shown(self.ours)} where the source's is {_shown(self.theirs)}{where}"
 
 
+def value_due(what: str, value: object) -> str:
+    """The subject of a finding that this value in the config would mend."""
+    return f"{what}={value}"
+
+
 def differences_in(file: str, differences: Iterable[ConfigDifference]) -> Iterator[Finding]:
     """One finding for the errors, and one for the warnings."""
-    by_severity: dict[Severity, dict[str, None]] = {}
+    by_severity: dict[Severity, dict[str, ConfigDifference]] = {}
     for difference in differences:
-        by_severity.setdefault(difference.severity, {})[str(difference)] = None
+        by_severity.setdefault(difference.severity, {})[str(difference)] = difference
     for severity, parts in by_severity.items():
         more = f"; and {len(parts) - NAMED_DIFFERENCES:,} more differ" if len(parts) > NAMED_DIFFERENCES else ""
         message = f"In {file}, {'; '.join(list(parts)[:NAMED_DIFFERENCES])}{more}."
-        yield CONFIG_DIFFERS.at(message, [file], count=len(parts), severity=severity)
+        subjects = (value_due(each.what, each.theirs) for each in parts.values())
+        yield CONFIG_DIFFERS.at(message, [file], count=len(parts), severity=severity, subjects=subjects)
 
 
 def _shown(value: object) -> str:

@@ -18,7 +18,7 @@ from layerproof.models.architecture import Architecture
 from layerproof.models.config_keys import ACTIVATION_KEYS, COMPUTED_WITH, EXPERT_COUNTS, flattened, mean_the_same
 from layerproof.models.families import SAME_MODEL_TYPE
 from layerproof.models.mistral import laid_over
-from layerproof.stages.structure.configs.differences import ConfigDifference, differences_in
+from layerproof.stages.structure.configs.differences import LAYER_COUNT, ConfigDifference, differences_in
 from layerproof.stages.structure.configs.rope import rope_differences
 from layerproof.stages.structure.configs.values import impossible_keys, is_refused
 from layerproof.stages.structure.context import Findings, StructureContext
@@ -197,7 +197,7 @@ def _difference(key: str, ours: ComparedConfig, theirs: ComparedConfig, severity
         one = "null"
     elif one is not None and key not in ours.written and not isinstance(one, list):
         one = f"absent, which means {one},"
-    return ConfigDifference("the number of layers" if key == "num_hidden_layers" else key, one, other, severity)
+    return ConfigDifference(LAYER_COUNT if key == "num_hidden_layers" else key, one, other, severity)
 
 
 CHECKS = [against_source]

@@ -8,6 +8,7 @@ from layerproof.core.findings import NotChecked, Rule
 from layerproof.engines.engine import Engine, ModuleKind
 from layerproof.formats.weight import Format, Weight
 from layerproof.models.names import Role
+from layerproof.stages.structure.configs.differences import value_due
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
 
 NEVER_QUANTISED = {
@@ -135,7 +136,7 @@ def routing_keys(context: StructureContext) -> Findings:
         if needed := engine.routing_keys_lacking(config):
             keys = " and ".join(f'"{key}": "{value}"' for key, value in needed.items())
             message = f"The routers have a bias, so {engine.title} {engine.version} needs {keys} in {CONFIG}."
-            yield ROUTING_NOT_DECLARED.at(message, [CONFIG])
+            yield ROUTING_NOT_DECLARED.at(message, [CONFIG], subjects=(value_due(*each) for each in needed.items()))
 
 
 CHECKS = [engine_support, absent_architectures, expert_formats, routing_keys]

@@ -9,6 +9,7 @@ from layerproof.core.findings import NotChecked, Rule, Violation
 from layerproof.models.architecture import MAX_COUNT, Architecture
 from layerproof.models.config_keys import GENERATES_TEXT
 from layerproof.models.names import Role, with_expert
+from layerproof.stages.structure.configs.differences import LAYER_COUNT, value_due
 from layerproof.stages.structure.context import VISION, Findings, StructureContext
 from layerproof.stages.structure.tensors.expected_parts import MTP_PARTS
 from layerproof.stages.structure.tensors.parts import MISSING_WEIGHT
@@ -61,9 +62,10 @@ def layer_count(context: StructureContext) -> Findings:
     with_mtp = {
         role.layer for role in context.roles.values() if role.part in MTP_PARTS and role.stack == context.decoder
     }
-    extra = [number for number in present if number >= declared + context.architecture.possible_mtp_layers]
+    extra = [n for n in present if n >= declared + context.architecture.possible_mtp_layers and n not in with_mtp]
     detail = f"lies past the {declared} layers that config.json declares"
-    yield from UNEXPECTED_LAYER.over(Violation(present[n], detail) for n in extra if n not in with_mtp)
+    due = value_due(LAYER_COUNT, 1 + max(extra, default=0))
+    yield from UNEXPECTED_LAYER.over(Violation(present[n], detail, subject=due) for n in extra)
 
     if context.architecture.mtp_layers and not any(map(context.is_mtp, context.roles.values())):
         name = f"{_stem(context, context.decoder)}.{declared}"

@@ -215,6 +215,7 @@ TOKEN_PAST_EMBEDDING = Rule(
     hint="Copy the tokenizer's files from the source model, or resize the embedding before quantising.",
     repair="with --source",
 )
+IN_PROMPTS = "is written by the chat template"
 
 
 def tokens_fit(context: StructureContext) -> Findings:
@@ -225,7 +226,7 @@ def tokens_fit(context: StructureContext) -> Findings:
     uses: list[tuple[object, str, str, Severity]] = [
         (tokenizer.last_piece[1], "is an ordinary piece", file, "error"),
         ([*tokenizer.prefix, *tokenizer.suffix], "is added to every text", file, "error"),
-        ([added[token] for token in text.tokens_in_prompts], "is written by the chat template", file, "error"),
+        ([added[token] for token in text.tokens_in_prompts], IN_PROMPTS, file, "error"),
         (tokenizer.id_of("pad_token"), "is the pad token", TOKENIZER_CONFIG, "warning"),
         (tokenizer.id_of("eos_token"), "is the EOS token", TOKENIZER_CONFIG, "warning"),
         (generation.get("eos_token_id"), "is an eos_token_id", GENERATION_CONFIG, "warning"),
@@ -236,7 +237,8 @@ def tokens_fit(context: StructureContext) -> Findings:
     for ids, use, culprit, severity in uses:
         if past := sorted(id for id in token_ids(ids) if id >= rows):
             message = f"In {culprit}, {text.token_named(past[0])} {use}, and the embedding has {rows:,} rows."
-            yield TOKEN_PAST_EMBEDDING.at(message, [culprit], count=len(past), severity=severity)
+            subjects = (token for token in text.tokens_in_prompts if added[token] >= rows) if use == IN_PROMPTS else ()
+            yield TOKEN_PAST_EMBEDDING.at(message, [culprit], count=len(past), severity=severity, subjects=subjects)
             return
 
 
