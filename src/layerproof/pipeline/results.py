@@ -10,6 +10,7 @@ from layerproof.settings import Settings
 from layerproof.stages.context import Context
 
 OVERRULED = "The {} stage tried it and found no fault, which overrules this."
+TRUE_OUTLIER = "The source's values are as far out, so the scale is right."
 
 
 class Results:
@@ -73,14 +74,10 @@ def skipped(stage: Stage, reason: str) -> StageResult:
 
 
 def _overruled(result: StageResult, stages: Mapping[Stage, StageResult]) -> StageResult:
-    """An error that another stage has seen to be none stays in the report, as information.
-
-    Warnings stand: they are about other engines, or about layers that were not built.
-    """
-    by_whom = {rule: stage for stage, other in stages.items() for rule in other.outcome.overrules}
+    """What another stage has seen to be no fault stays in the report, as information."""
     findings = [
-        finding.model_copy(update={"severity": "info", "message": f"{finding.message} {OVERRULED.format(stage)}"})
-        if finding.severity == "error" and (stage := by_whom.get(finding.rule))
+        finding.model_copy(update={"severity": "info", "message": f"{finding.message} {reason}"})
+        if (reason := _why_no_fault(finding, stages))
         else finding
         for finding in result.outcome.findings
     ]
@@ -91,6 +88,17 @@ def _overruled(result: StageResult, stages: Mapping[Stage, StageResult]) -> Stag
         summary=result.summary.model_copy(update={"status": status}),
         outcome=result.outcome.model_copy(update={"findings": findings}),
     )
+
+
+def _why_no_fault(finding: Finding, stages: Mapping[Stage, StageResult]) -> str | None:
+    """A stage overrules only a rule's errors: its warnings are about other engines, or layers that were not built."""
+    is_outlier = finding.rule == "scale-outlier" and finding.severity != "info"
+    for stage, other in stages.items():
+        if finding.severity == "error" and finding.rule in other.outcome.overrules:
+            return OVERRULED.format(stage)
+        if is_outlier and finding.subjects and finding.subjects <= other.outcome.true_to_source:
+            return TRUE_OUTLIER
+    return None
 
 
 def _status(findings: Iterable[Finding], unfinished: str | None) -> Status:

@@ -28,6 +28,7 @@ class Outcome(Record):
     metrics: SerializeAsAny[Metrics] = Metrics()
     unfinished: Text | None = None  # why a part that applies could not be done
     overrules: list[str] = []  # rules of earlier stages that stand in for what this one has seen for itself
+    true_to_source: frozenset[str] = frozenset()  # the quantised matrices whose size a plain source confirms
     kernels: dict[str, KernelIdentity] = {}  # by what each was used for
     projections: list[ProjectionRow] = []
     kernel_cases: list[KernelCase] = []

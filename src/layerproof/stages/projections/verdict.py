@@ -14,6 +14,7 @@ from layerproof.report.details import ProjectionRow
 from layerproof.report.ranking import nan_as_worst
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
+from layerproof.stages.projections.job import Rescaling
 from layerproof.stages.projections.measurements import LayerResult, Proved
 from layerproof.stages.projections.plan import ProjectionsPlan
 from layerproof.stages.projections.rules import (
@@ -84,6 +85,7 @@ def judge(plan: ProjectionsPlan, results: Sequence[LayerResult], settings: Setti
         not_checked=[*_not_compared(plan, measured), *_not_proved(measured, proved, faults), *skipped],
         metrics=_metrics(plan, measured, proved, results),
         unfinished=_unfinished(plan, by_module),
+        true_to_source=_true_to_source(measured, faults),
         kernels={"projections": identity} if identity else {},
         projections=list(_rows(measured, proved, faults)),
     )
@@ -102,6 +104,16 @@ def _one_error_each(faults: list[TensorFault], settings: Settings) -> list[Tenso
             first.setdefault(fault.tensor.removesuffix(".pre_quant_scale"), rank(fault))
     duplicates = {fault for fault in of_weights if rank(fault) > first.get(fault.tensor, math.inf)}
     return [fault for fault in faults if fault not in duplicates]
+
+
+def _true_to_source(measured: Measurements, faults: list[TensorFault]) -> frozenset[str]:
+    """A quantised source may share a wrong scale, and AWQ's factors may absorb one."""
+    compared = (matrix for matrix, each in measured if each.comparison and each.values.amax and not matrix.is_plain)
+    return frozenset(
+        matrix.name
+        for matrix in compared
+        if matrix.rescaling is Rescaling.NONE and all(rows.weight.format is Format.PLAIN for rows in matrix.source)
+    ).difference(fault.tensor for fault in faults)
 
 
 def _not_compared(plan: ProjectionsPlan, measured: Measurements) -> Iterator[NotChecked]:

@@ -180,9 +180,11 @@ def _case(
 ) -> tuple[Violation, Severity]:
     if scale.is_nvfp4_input and severity == "error":
         severity = context.input_scale_severity
-    subject = "is" if scale.kind is KV else f"has the {scale.leaf}"
+    verb = "is" if scale.kind is KV else f"has the {scale.leaf}"
     measured = scale.stored if math.isfinite(scale.stored) else None
-    return Violation(scale.name, f"{subject} {scale.stored:.4g}{detail}", measured, badness=badness), severity
+    subject = scale.name if scale.kind is GLOBAL else f"{scale.name}.{scale.leaf}"  # a source vouches for weights only
+    detail = f"{verb} {scale.stored:.4g}{detail}"
+    return Violation(scale.name, detail, measured, badness=badness, subject=subject), severity
 
 
 CHECKS = [scale_values]
