@@ -48,7 +48,8 @@ class Results:
 
 def conclude(stage: Stage, settings: Settings, outcome: Outcome, seconds: float) -> StageResult:
     """Applies the config's `rules` to the findings, drops the duplicates, and gives the stage its status."""
-    findings = without_duplicates(_graded(outcome.findings, stage, settings))
+    findings = without_duplicates(settings.graded(outcome.findings))
+    findings = [finding.model_copy(update={"stage": stage}) for finding in findings]
     not_checked = list(outcome.not_checked)
     status = _status(findings, outcome.unfinished)
     if outcome.unfinished is not None:
@@ -105,10 +106,3 @@ def _status(findings: Iterable[Finding], unfinished: str | None) -> Status:
     if any(finding.severity == "error" for finding in findings):
         return "failed"
     return "passed" if unfinished is None else "error"
-
-
-def _graded(findings: Iterable[Finding], stage: Stage, settings: Settings) -> list[Finding]:
-    grades = ((finding, settings.rules.get(finding.rule, finding.severity)) for finding in findings)
-    return [
-        finding.model_copy(update={"stage": stage, "severity": grade}) for finding, grade in grades if grade != "ignore"
-    ]

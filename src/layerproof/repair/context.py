@@ -63,8 +63,7 @@ class RepairContext:
 
     def graded(self, findings: Iterable[Finding]) -> list[Finding]:
         """As the config's `rules` grade them, and without those that are only information."""
-        graded = ((finding, self.settings.rules.get(finding.rule, finding.severity)) for finding in findings)
-        return [each.model_copy(update={"severity": grade}) for each, grade in graded if grade in ("error", "warning")]
+        return [finding for finding in self.settings.graded(findings) if finding.severity != "info"]
 
     def named_by(self, *rules: str, errors_only: bool = False) -> list[str]:
         found = (each for each in self.findings if each.rule in rules and (each.severity == "error" or not errors_only))

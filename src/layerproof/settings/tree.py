@@ -1,13 +1,14 @@
 """The root of the settings, which is also the flows' parameter."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
 from layerproof.core.catalogue import catalogue
 from layerproof.core.errors import suggest
-from layerproof.core.findings import Severity
+from layerproof.core.findings import Finding, Severity
 from layerproof.core.stages import Stage
 from layerproof.settings.fields import AnyCase, CommaSeparated, Gigabytes, LocalPath, PathAsText, Section
 from layerproof.settings.sections import (
@@ -53,6 +54,14 @@ class Settings(Section):
     quality: QualitySettings = QualitySettings()
     serving: ServingSettings = ServingSettings()
     flow: FlowSettings = FlowSettings()
+
+    def severity_of(self, rule: str, usual: Severity) -> Severity | Literal["ignore"]:
+        return self.rules.get(rule, usual)
+
+    def graded(self, findings: Iterable[Finding]) -> list[Finding]:
+        """With the severities that `rules` gives them, and without those that it ignores."""
+        grades = ((finding, self.severity_of(finding.rule, finding.severity)) for finding in findings)
+        return [finding.model_copy(update={"severity": grade}) for finding, grade in grades if grade != "ignore"]
 
     @field_validator("device")
     @classmethod

@@ -100,7 +100,7 @@ def _one_error_each(faults: list[TensorFault], settings: Settings) -> list[Tenso
     of_weights = [fault for fault in faults if fault.rule.blame == "checkpoint"]
     first: dict[str, int] = {}  # by weight, to which its AWQ factors belong
     for fault in sorted(of_weights, key=rank):
-        if (fault.severity or fault.rule.severity) == "error" == settings.rules.get(fault.rule.name, "error"):
+        if settings.severity_of(fault.rule.name, fault.severity or fault.rule.severity) == "error":
             first.setdefault(fault.tensor.removesuffix(".pre_quant_scale"), rank(fault))
     duplicates = {fault for fault in of_weights if rank(fault) > first.get(fault.tensor, math.inf)}
     return [fault for fault in faults if fault not in duplicates]

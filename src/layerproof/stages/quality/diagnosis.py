@@ -31,7 +31,7 @@ def diagnose(
     not_judged = [SCALES_NOT_JUDGED] if measured.inputs or measured.cache else []
 
     def fail(findings: list[Finding]) -> bool:
-        return any(models.settings.rules.get(each.rule, each.severity) == "error" for each in findings)
+        return any(each.severity == "error" for each in models.settings.graded(findings))
 
     nibbles = [] if _source_shows_nibbles(models, longest) else swapped_nibbles(models, sample_windows(models, longest))
     if fail(nibbles):
