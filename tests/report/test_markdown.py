@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from layerproof.core.catalogue import catalogue
 from layerproof.core.identity import ModelIdentity
 from layerproof.report.details import GeneratedText, KernelCase, LayerDrift
-from layerproof.report.markdown import escape, pages
+from layerproof.report.document import Line, hint_spans
+from layerproof.report.markdown import escape, pages, to_markdown
 from layerproof.report.summaries import HIGHLIGHTS
 from layerproof.report.wording import visible
 from tests.support.reports import HOSTILE, MODEL, finding, report_of, report_saying, row, stage
@@ -59,6 +61,24 @@ def test_no_name_breaks_out_of_its_table_cell(text):
 def test_escaped_prose_reads_as_it_was_written(text):
     _, inline, _ = PARSER.parse(escape(text))
     assert [(child.type, child.content) for child in inline.children] == [("text", " ".join(text.split()))]
+
+
+def test_what_a_rules_hint_has_in_backticks_is_code():
+    findings = [rule.at("It is wrong.") for rule in catalogue().values() if "`" in rule.hint + rule.repair_hint]
+    markdown = page(report_of(stage("structure", findings=findings)), "summary").markdown
+    paragraphs = [token.children for token in tokens(markdown) if token.type == "inline"]
+    shown = ["".join(f"{each.markup}{each.content}{each.markup}" for each in children) for children in paragraphs]
+    assert findings and {each.hint for each in findings} <= set(shown)
+    assert not any("`" in token.content for token in tokens(markdown) if token.type == "text")
+
+
+def test_other_backticks_in_a_hint_stay_text():
+    _, inline, _ = PARSER.parse(to_markdown([Line(*hint_spans("Rename `*a*` and ` b, then run `check`."))]))
+    assert [(child.type, child.content) for child in inline.children] == [
+        ("text", "Rename `*a*` and ` b, then run "),
+        ("code_inline", "check"),
+        ("text", "."),
+    ]
 
 
 @pytest.mark.parametrize("address", ["https://example.invalid/x", "www.example.invalid", "someone@example.invalid"])

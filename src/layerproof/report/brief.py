@@ -8,7 +8,7 @@ from layerproof.core.identity import ModelIdentity
 from layerproof.core.stages import Stage
 from layerproof.report.advice import TITLE, advice_blocks
 from layerproof.report.coverage import target_names
-from layerproof.report.document import Badge, Block, Bullets, Folded, Heading, Inline, Line, Name, Table
+from layerproof.report.document import Badge, Block, Bullets, Folded, Heading, Inline, Line, Name, Table, hint_spans
 from layerproof.report.figures import kl_of, measured_on, top1_of, ways_of, weight_figures
 from layerproof.report.headline import finding_counts, model_name, subject
 from layerproof.report.markdown import to_markdown
@@ -67,7 +67,8 @@ def _findings(report: Report, redact: Redact) -> Iterator[Line]:
     for finding in report.findings[:FINDINGS_SHOWN]:
         tensors = [Name(redact(name)) for name in tensors_to_list(finding)]
         where = ("Worst:" if finding.count > 1 else "In:", *tensors) if tensors else ()
-        yield Line(Badge(finding.severity), Name(finding.rule), redact(f"{finding.message} {finding.hint}"), *where)
+        hint = hint_spans(redact(finding.hint))
+        yield Line(Badge(finding.severity), Name(finding.rule), redact(finding.message), *hint, *where)
     if more := len(report.findings[FINDINGS_SHOWN:]):
         yield Line(f"report.html has {counted(more, 'more finding')}.")
     for stage in report.unfinished:

@@ -1,6 +1,7 @@
 """The parts that a section is built from, once, for both HTML and markdown. Every string in them is untrusted."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 from xml.etree.ElementTree import Element
@@ -19,6 +20,8 @@ class Name:
     """A tensor, a rule, a path: shown exactly, in code type."""
 
     text: str
+    before: str = ""  # our own punctuation that touches it, as does `after`
+    after: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,21 @@ class Link:
 
 
 Inline = str | Name | Badge | Figure | Link
+
+
+# All that the rules' hints put in backticks, as a test holds. Reading it from the catalogue would slow each report.
+_COMMANDS = ("layerproof repair", "layerproof storage", "check", "git lfs pull", "hf download")
+_KEYS = ("ignore", "exclude_modules", "targets", "model.layers.N.mlp.experts", ":ep")
+_IN_BACKTICKS = re.compile(rf"(?<!\S)(\(?)`({'|'.join(map(re.escape, _COMMANDS + _KEYS))})`([.,;:)]*)(?!\S)")
+
+
+def hint_spans(hint: str) -> Iterator[Inline]:
+    """Our own commands and keys become names. All else may come from a checkpoint, and stays text."""
+    end = 0
+    for match in _IN_BACKTICKS.finditer(hint):
+        yield from (hint[end : match.start()].strip(), Name(match[2], before=match[1], after=match[3]))
+        end = match.end()
+    yield hint[end:].strip()
 
 
 class Line:

@@ -108,8 +108,8 @@ def _line(line: Line) -> str:
 
 def _span(span: Inline, *, in_table: bool = False) -> str:
     match span:
-        case Name(text):
-            return _code(visible(text), in_table)
+        case Name(text, before, after):
+            return before + _code(visible(text), in_table) + after
         case Badge(text):
             return f"{_MARKS[span.tone]}**{escape(text)}**"
         case Figure(text):

@@ -16,6 +16,7 @@ from layerproof.report.document import (
     Name,
     ReportSection,
     Table,
+    hint_spans,
 )
 from layerproof.report.headline import finding_counts, subject
 from layerproof.report.record import Changes, Report
@@ -58,7 +59,7 @@ def _finding(finding: Finding) -> Iterator[Block]:
     if named := tensors_to_list(finding):
         more = finding.count - len(named)
         yield Bullets([Line(Name(name)) for name in named] + ([Line(f"and {more:,} more")] if more > 0 else []))
-    yield Line(finding.hint)
+    yield Line(*hint_spans(finding.hint))
 
 
 def _changes(changes: Changes) -> Iterator[Block]:
