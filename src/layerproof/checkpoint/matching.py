@@ -16,6 +16,7 @@ CONCATENATED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj",
 # Granite's stacks of experts, which quantisers store one by one under the usual names.
 STACK_PARTS = {"mlp.input_linear": "mlp.experts.gate_up_proj", "mlp.output_linear": "mlp.experts.down_proj"}
 BY_TOKEN = (Role("", None, None, "embed_tokens"), Role("", None, None, "lm_head"))  # these have a row for each
+HEAD_BIAS = Role("", None, None, "lm_head.bias")  # and this a column
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Matching:
     # An embedding and a head whose vocabulary was padded or cut, with our rows and the source's. They are paired too.
     resized: dict[str, tuple[int, int]] = field(default_factory=dict)
     pruned_routers: list[str] = field(default_factory=list)
-    columns: dict[str, Sequence[int]] = field(default_factory=dict)  # of the source's, for a pruned router's bias
+    columns: dict[str, Sequence[int]] = field(default_factory=dict)  # the source's, for a pruned or resized bias
 
 
 # From a pruned router and the source's, the number that each remaining expert has in the source.
@@ -83,6 +84,7 @@ def match(checkpoint: Checkpoint, source: Checkpoint, find_experts: FindExperts 
     by_role = dict(ours)
     interleaved = family_of(source.text_config).interleaved_gate_up
     may_be_resized = _fits_its_vocabulary(checkpoint, by_role) and _fits_its_vocabulary(source, theirs)
+    bias_shapes = tuple((1, Architecture(model.text_config).size("vocab_size")) for model in (checkpoint, source))
     matching = Matching()
     used: set[str] = set()
     for role, matrix in ours:
@@ -105,6 +107,9 @@ def match(checkpoint: Checkpoint, source: Checkpoint, find_experts: FindExperts 
         if same and may_be_resized and role in BY_TOKEN and shape != matrix.shape and shape[1] == matrix.shape[1]:
             matching.resized[matrix.name] = matrix.shape[0], shape[0]
             parts, shape = _shared_tokens(matrix, same), matrix.shape
+        if may_be_resized and role == HEAD_BIAS and shape != matrix.shape and (matrix.shape, shape) == bias_shapes:
+            matching.resized[matrix.name] = matrix.shape[1], shape[1]
+            matching.columns[matrix.name], shape = range(min(matrix.shape[1], shape[1])), matrix.shape
         if shape == matrix.shape:
             matching.pairs[matrix.name] = parts
         else:

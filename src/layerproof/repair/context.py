@@ -103,7 +103,7 @@ class RepairContext:
         matching = self.structure.matching
         if self._is_pruned(name):
             raise CannotMendError("Experts were pruned, so which of the source's this one was would be a guess.")
-        if name not in matching.pairs:
+        if name not in matching.pairs or name in matching.columns:
             raise CannotMendError("The source has no tensor of its name and shape.")
         return matching.pairs[name]
 

@@ -3,14 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load, save_file
 
+from layerproof.checkpoint.description import SINGLE_FILE
 from layerproof.pipeline.commands import check, inspect
 from layerproof.selftest.faults import completeness, config
 from layerproof.selftest.faults import source as source_faults
 from layerproof.selftest.faults.tokenizer import editing
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
-from tests.support.checkpoints import CHECKPOINTS
+from tests.support.checkpoints import CHECKPOINTS, copy_of
 
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 QWEN3_SOURCE = CHECKPOINTS / "qwen3-moe-bf16"
@@ -130,6 +132,32 @@ def test_rows_that_no_token_has_may_come_and_go(edited, rows):
 )
 def test_another_size_of_vocabulary_hides_no_fault(edited, change, rule):
     assert (rule, "error") in found(check, edited("llama-ct", change), "llama-bf16")
+
+
+@pytest.mark.parametrize(
+    ("rows", "entries", "spoilt", "rules"),
+    [
+        (320, 320, None, []),
+        (258, 258, None, []),
+        (320, 320, 271, ["plain-tensor-differs"]),
+        (258, 258, 257, ["plain-tensor-differs"]),
+        (320, 300, None, ["source-shape-mismatch"]),
+    ],
+)
+def test_the_heads_bias_is_resized_with_it_and_still_compared(edited, rows, entries, spoilt, rules):
+    bias = torch.linspace(-1, 1, 272).bfloat16()
+
+    def change(fixture):
+        with_rows(rows)(fixture)
+        fixture.put("lm_head", {"bias": F.pad(bias, (0, entries - len(bias)))})
+        if spoilt:
+            fixture.tensors["lm_head.bias"][spoilt] = 5
+
+    model = edited("qwen3-moe-ct", change)
+    source = copy_of("qwen3-moe-bf16", model.parent)
+    tensors = load((source / SINGLE_FILE).read_bytes())
+    save_file(tensors | {"lm_head.bias": bias}, source / SINGLE_FILE, {"format": "pt"})
+    assert found(check, model, source) == [(rule, "error") for rule in rules]
 
 
 @pytest.mark.parametrize(("kind", "is_fault"), [("pad_token", False), ("mask_token", True)])

@@ -45,8 +45,8 @@ def as_applied(
     matrix: Matrix, job: LayerJob, ours: torch.Tensor, theirs: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Both sides of a plain vector in the form in which they should agree. Any other matrix's as they are."""
-    if matrix.source_columns:
-        return ours, theirs[:, list(matrix.source_columns)]
+    if columns := list(matrix.source_columns):  # any more of ours are padding, and stand for themselves
+        return ours, torch.cat([theirs[:, columns], ours[:, len(columns) :]], dim=1)
     if matrix.is_norm and matrix.rescaling is Rescaling.ELEMENTS:
         return ours + job.offset_norms, theirs + job.offset_norms
     if matrix.is_norm and not job.plain_norms:  # llmcompressor holds a norm of 1 + w as that sum, and saves it less one
