@@ -1,6 +1,7 @@
 """What a user waits for: whole commands, start-up included, on a MoE of Qwen3-30B-A3B's shapes. One GPU, Linux.
 
     python -m benchmarks.commands SCRATCH [--against CLONE] [--layers 4 20] [--cases check validate cold]
+                                  [--rounds 3]
 
 Each release runs each command once on one layer first, so that its kernels are compiled and its database is made.
 Bytes are the read calls of a command and all its children, Python's own files among them.
@@ -10,6 +11,7 @@ import argparse
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -102,10 +104,11 @@ def build(scratch: Path, depths: list[int]) -> None:
     write_models(scratch, depths)
 
 
-def compare(releases: list[Release], command: str, few: int, many: int) -> None:
+def compare(releases: list[Release], command: str, few: int, many: int, rounds: int) -> None:
     figures = []
     for release in releases:
-        short, long = (release.time(command, layers).seconds for layers in (few, many))
+        times = [[release.time(command, layers).seconds for layers in (few, many)] for _ in range(rounds)]
+        short, long = map(statistics.median, zip(*times, strict=True))
         figures.append({f"at {many} layers": long, "for each added layer": (long - short) / (many - few)})
         if command == "validate":
             figures[-1]["unchanged"] = release.time(command, many, "unchanged").seconds
@@ -134,6 +137,7 @@ def main() -> None:
     parser.add_argument("--against", type=Path, help="a clone of another release")
     parser.add_argument("--layers", type=int, nargs=2, default=[4, 20])
     parser.add_argument("--cases", nargs="+", choices=[*COMMANDS, "cold"], default=[*COMMANDS, "cold"])
+    parser.add_argument("--rounds", type=int, default=3, help="of `check`, whose layers add little; the median counts")
     options = parser.parse_args()
     scratch, (few, many) = options.scratch.absolute(), options.layers
     clones = {"this": Path(__file__).parents[1], "other": options.against}
@@ -148,7 +152,7 @@ def main() -> None:
         if case == "cold":
             cold(releases[0], many)
         else:
-            compare(releases, case, few, many)
+            compare(releases, case, few, many, options.rounds if case == "check" else 1)
 
 
 if __name__ == "__main__":

@@ -29,10 +29,10 @@ def packed(weight: Weight, loaded: Loaded) -> Packed:
 def multipliers(weight: Weight, loaded: Loaded) -> tuple[float, float | None]:
     """An NVFP4 matrix's global scale and input scale, rounded to fp32 as an engine holds them."""
     input_scale = _fp32(weight.input_multiplier(loaded.scalar(weight.input_scale))) if weight.input_scale else None
-    return _global_multiplier(weight, loaded), input_scale
+    return global_multiplier(weight, loaded), input_scale
 
 
-def _global_multiplier(weight: Weight, loaded: Loaded) -> float:
+def global_multiplier(weight: Weight, loaded: Loaded) -> float:
     stored, divisor = (loaded.scalar(each) if each else 1.0 for each in (weight.global_scale, weight.global_divisor))
     return _fp32(weight.multiplier(stored, divisor))
 
@@ -61,7 +61,7 @@ def dense_together(weights: Sequence[Weight], loaded: Loaded, dtype: torch.dtype
     from layerproof.formats.nvfp4 import triton_kernels  # Triton is not installed beside every CPU build of torch
 
     places = [loaded.places[tensor] for weight in weights for tensor in (weight.data, weight.scales) if tensor]
-    global_scales = [_global_multiplier(weight, loaded) for weight in weights]
+    global_scales = [global_multiplier(weight, loaded) for weight in weights]
     return triton_kernels.decode_many(loaded.buffer, places, global_scales, weights[0].shape, dtype)
 
 

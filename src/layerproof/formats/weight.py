@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from functools import cache, cached_property
 from importlib import import_module
@@ -72,6 +72,16 @@ class Weight:
     transposed: bool = False  # packed along the second last dimension, as Llama-4's and GPT-OSS's experts are
     swizzled: bool = False  # its block scales are in the tensor cores' order: [rows of tiles, bytes]
     shuffle: RowShuffle | None = None  # applied when it is decoded, for a reader that orders its rows otherwise
+    # Decoded: [N, K], or [experts, N, K] for a stack. Empty without data.
+    shape: tuple[int, ...] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        shape = self.data.shape if self.data else ()
+        if self.transposed and len(shape) > 1:
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        if self.data and shape and self.format.spec.two_to_a_byte and self.data.dtype != "F4":
+            shape = (*shape[:-1], shape[-1] * 2)
+        object.__setattr__(self, "shape", shape)
 
     @classmethod
     def of(cls, name: str, format: Format, siblings: Mapping[str, Any], **others: Any) -> "Weight":
@@ -86,18 +96,6 @@ class Weight:
         parts = (self.data, self.scales, self.global_scale, self.input_scale, self.pre_quant_scale)
         rare = (self.lora_a, self.lora_b, self.global_divisor, self.shape_record)
         return [tensor for tensor in parts + rare if tensor is not None]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Decoded: [N, K], or [experts, N, K] for a stack. Empty without data."""
-        if self.data is None:
-            return ()
-        shape = self.data.shape
-        if self.transposed:
-            shape = (*shape[:-2], shape[-1], shape[-2])
-        if self.format.spec.two_to_a_byte and self.data.dtype != "F4" and shape:
-            return (*shape[:-1], shape[-1] * 2)
-        return shape
 
     @property
     def is_stack(self) -> bool:
@@ -190,7 +188,7 @@ def holds_nibbles(tensor: StoredTensor) -> bool:
     return tensor.dtype in ("U8", "I8", "F4") and tensor.name.endswith(weight_endings())
 
 
-_values = attrgetter(*(field.name for field in fields(Weight)))
+_values = attrgetter(*(each.name for each in fields(Weight) if each.init))
 
 
 def _unpickled(*values: Any) -> Weight:

@@ -37,7 +37,7 @@ def _runs(tensors: Iterable[StoredTensor]) -> Iterator[list[StoredTensor]]:
         yield run
 
 
-def floats(data: bytes, dtype: str) -> list[float]:
+def floats(data: bytes | memoryview, dtype: str) -> list[float]:
     values: list[float]
     if dtype == "BF16":
         values = (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4").tolist()

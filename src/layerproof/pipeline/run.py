@@ -56,7 +56,9 @@ class Run:
             earlier = ask_if_it_streams(earlier)
         if result := result_without_running(stage, earlier):
             return earlier.then(result)
-        if stage is Stage.STRUCTURE and Stage.PROJECTIONS in self.stages:
+        request = earlier.context.request
+        first_without_downloads = Stage.FETCH if request and request.is_local else Stage.STRUCTURE
+        if stage is first_without_downloads and Stage.PROJECTIONS in self.stages:
             warm_up_gpu(self.settings)
         started = time.monotonic() - timing.seconds_waited()
         context: Context | None

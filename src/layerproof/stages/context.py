@@ -23,6 +23,10 @@ class Request:
     missing_source: str | None = None  # why there is none, though the settings name one
     base_model: str | None = None  # what `--source auto` would be, in a run that was given no source
 
+    @property
+    def is_local(self) -> bool:
+        return all(origin.folder is not None for origin in (self.model, self.source) if origin)
+
 
 @dataclass(frozen=True, repr=False)
 class Context:

@@ -6,10 +6,9 @@ them on the device. A caller that goes through the tensors roughly in order has 
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from itertools import accumulate
 
 import torch
 from blake3 import blake3
@@ -25,28 +24,23 @@ from layerproof.store.layout import Layout
 
 UNASKED_AT_ONCE = 64  # pieces that nobody asked for, which are read only to be hashed
 
-
-class _Slice(NamedTuple):
-    piece: int
-    start: int
-    stop: int
+Span = tuple[int, int]  # an address and a length; a piece begins at its number times the size of a piece
 
 
-@dataclass(frozen=True)
 class _Piece:
-    """One of the pieces that were read together."""
+    """Its content is its bytes or, until they arrive, the function that waits for them and sets it."""
 
-    arrived: Callable[[], torch.Tensor]  # waits for them all
-    start: int
-    stop: int
+    def __init__(self, receive: Callable[[], None]) -> None:
+        self.content: Callable[[], None] | torch.Tensor = receive
 
-    @functools.cached_property
     def on_device(self) -> torch.Tensor:
-        return self.arrived()[self.start : self.stop]
+        while not isinstance(self.content, torch.Tensor):
+            self.content()
+        return self.content
 
     @functools.cached_property
-    def on_host(self) -> bytes:
-        return self.on_device.cpu().numpy().tobytes()
+    def on_host(self) -> memoryview:
+        return self.on_device().cpu().numpy().data
 
 
 @dataclass(frozen=True)
@@ -71,28 +65,30 @@ class HashingReader(Reader):
             self._layouts.append((layout, range(first, len(self._pieces))))
             for tensor, place in layout.places():
                 self._shifts[tensor.file, tensor.name] = first * digests.PIECE_BYTES + place - tensor.offset
+        self._lengths = [ranges[-1].place + ranges[-1].length for ranges in self._pieces]
         self._hashes: dict[int, bytes] = {}
         self._left_over: dict[int, _Piece] = {}  # pieces of which the last read took only a part
 
     def start(self, tensors: Iterable[StoredTensor]) -> Pending:
         addresses = {tensor: self._shifts[tensor.file, tensor.name] + tensor.offset for tensor in tensors}
         places, scalars, _ = arrange(sorted(addresses, key=addresses.__getitem__))
-        taken: Counter[int] = Counter()
-        for tensor, address in addresses.items():
-            for number, start, stop in _slices(address, tensor.length):
+        spans = _spans((addresses[tensor], tensor.length) for tensor in places)
+        # A layout aligns each scalar, so none lies across two pieces.
+        scalar_places = {scalar: divmod(addresses[scalar], digests.PIECE_BYTES) for scalar in scalars}
+        taken = Counter({number: 0 for number, _ in scalar_places.values()})
+        for span in spans:
+            for number, start, stop in _slices(*span):
                 taken[number] += stop - start
-        in_part = {number for number in taken if taken[number] < self._length(number)}
-        # Read apart, so that what is left over does not keep a large buffer alive.
-        new = taken.keys() - self._left_over.keys()
-        pieces = self._left_over | self._start(new & in_part) | self._start(new - in_part)
+        in_part = {number for number in taken if taken[number] < self._lengths[number]}
+        pieces = self._left_over | self._start(taken.keys() - self._left_over.keys(), in_part)
         self._left_over = {number: pieces[number] for number in in_part}
 
         def gather() -> Loaded:
-            values = {}
-            for scalar in scalars:  # a layout aligns each, so none lies across two pieces
-                [(number, start, stop)] = _slices(addresses[scalar], scalar.length)
-                values[scalar] = floats(pieces[number].on_host[start:stop], scalar.dtype)
-            return Loaded(self._joined(places, addresses, pieces), places, values)
+            values = {
+                scalar: floats(pieces[number].on_host[start : start + scalar.length], scalar.dtype)
+                for scalar, (number, start) in scalar_places.items()
+            }
+            return Loaded(self._joined(spans, pieces), places, values)
 
         return _PendingGather(Loaded(torch.empty(0), places, {}), [], gather)
 
@@ -100,67 +96,72 @@ class HashingReader(Reader):
         """Of each layout. What was never asked for is read now."""
         unasked = [number for number in range(len(self._pieces)) if number not in self._hashes]
         for first in range(0, len(unasked), UNASKED_AT_ONCE):
-            self._start(unasked[first : first + UNASKED_AT_ONCE])[unasked[first]].arrived()
+            self._start(unasked[first : first + UNASKED_AT_ONCE])[unasked[first]].on_device()
         return [digests.digest_from(layout, map(self._hashes.__getitem__, own)) for layout, own in self._layouts]
 
-    def _length(self, number: int) -> int:
-        last = self._pieces[number][-1]
-        return last.place + last.length
-
-    def _start(self, wanted: Iterable[int]) -> dict[int, _Piece]:
-        numbers = sorted(wanted, key=lambda number: (-self._length(number), number))  # the short ones come last
+    def _start(self, wanted: Iterable[int], kept: Container[int] = ()) -> dict[int, _Piece]:
+        """Reads them into one buffer, the short ones last. Those to be `kept` are copied out, so that it can go."""
+        numbers = sorted(wanted, key=lambda number: (-self._lengths[number], number))
         if not numbers:
             return {}
-        bounds = list(pairwise(accumulate(map(self._length, numbers), initial=0)))
-        ranges = [
-            ByteRange(file, offset, length, start + place)
-            for number, (start, _) in zip(numbers, bounds, strict=True)
-            for file, offset, length, place in self._pieces[number]
-        ]
-        pending = reader_for(self.device).start_ranges(ranges)
+        lengths = [self._lengths[number] for number in numbers]
+        pending = reader_for(self.device).start_ranges(
+            [
+                ByteRange(file, offset, length, start + place)
+                for number, start in zip(numbers, accumulate(lengths, initial=0), strict=False)
+                for file, offset, length, place in self._pieces[number]
+            ]
+        )
 
-        @functools.cache
-        def arrived() -> torch.Tensor:
+        def receive() -> None:
             buffer = pending.result().buffer
-            for number, found in zip(numbers, _hashes(buffer, bounds), strict=True):
+            parts = buffer.split_with_sizes(lengths)
+            for number, data, found in zip(numbers, parts, _hashes(buffer, parts), strict=True):
                 if self._hashes.setdefault(number, found) != found:
                     raise TransientError(f"{self._pieces[number][0].file} changed while it was read.")
-            return buffer
+                pieces[number].content = data.clone() if number in kept else data
 
-        return {number: _Piece(arrived, *bound) for number, bound in zip(numbers, bounds, strict=True)}
+        pieces = {number: _Piece(receive) for number in numbers}
+        return pieces
 
-    def _joined(
-        self, places: Iterable[StoredTensor], addresses: Mapping[StoredTensor, int], pieces: Mapping[int, _Piece]
-    ) -> torch.Tensor:
-        """The tensors in one buffer, each padded as `arrange` has it."""
-        runs: list[tuple[int, int]] = []  # addresses and lengths
-        for tensor in places:
-            if runs and sum(runs[-1]) == addresses[tensor] and runs[-1][1] % ALIGNMENT == 0:
-                runs[-1] = runs[-1][0], runs[-1][1] + tensor.length
-            else:
-                runs.append((addresses[tensor], tensor.length))
+    def _joined(self, spans: Iterable[Span], pieces: Mapping[int, _Piece]) -> torch.Tensor:
+        """The spans in one buffer, each padded as `arrange` has it."""
         padding = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=self.device)
         parts = [padding[:0]]
-        for address, length in runs:
-            parts += (pieces[number].on_device[start:stop] for number, start, stop in _slices(address, length))
+        for address, length in spans:
+            for number, start, stop in _slices(address, length):
+                data = pieces[number].on_device()
+                parts.append(data if stop - start == self._lengths[number] else data[start:stop])
             parts.append(padding[: -length % ALIGNMENT])
         return torch.cat(parts)
 
 
-def _hashes(buffer: torch.Tensor, bounds: Sequence[tuple[int, int]]) -> list[bytes]:
-    """Of the pieces that lie end to end in the buffer. A GPU hashes the whole ones, and the host the short ones."""
+def _hashes(buffer: torch.Tensor, pieces: Sequence[torch.Tensor]) -> list[bytes]:
+    """A GPU hashes the whole pieces, with which the buffer begins. The host hashes any others."""
     found, size = [], digests.PIECE_BYTES
-    if can_use_triton(buffer.device) and (whole := sum(stop - start == size for start, stop in bounds)):
+    if can_use_triton(buffer.device) and (whole := sum(piece.numel() == size for piece in pieces)):
         from layerproof.store import triton_blake3  # a CPU build of torch may have no Triton
 
         found = triton_blake3.hashes(buffer[: whole * size].view(whole, size))
-    rest = (buffer[start:stop].cpu().numpy().data for start, stop in bounds[len(found) :])
-    return found + [blake3(data, max_threads=blake3.AUTO).digest() for data in rest]
+    on_host = (piece.cpu().numpy().data for piece in pieces[len(found) :])
+    return found + [blake3(data, max_threads=blake3.AUTO).digest() for data in on_host]
 
 
-def _slices(address: int, length: int) -> Iterator[_Slice]:
+def _spans(tensors: Iterable[Span]) -> list[Span]:
+    """Joins neighbours that need no padding between them."""
+    spans: list[Span] = []
+    for address, length in tensors:
+        if spans and sum(spans[-1]) == address and spans[-1][1] % ALIGNMENT == 0:
+            spans[-1] = spans[-1][0], spans[-1][1] + length
+        else:
+            spans.append((address, length))
+    return spans
+
+
+def _slices(address: int, length: int) -> Iterator[tuple[int, int, int]]:
+    """The number of each piece that the span touches, and where it starts and stops in that piece."""
     while length:
         number, start = divmod(address, digests.PIECE_BYTES)
         size = min(length, digests.PIECE_BYTES - start)
-        yield _Slice(number, start, start + size)
+        yield number, start, start + size
         address, length = address + size, length - size

@@ -13,6 +13,7 @@ from layerproof.backends.refs import surroundings
 from layerproof.core.errors import CannotRunError, TransientError, is_for_the_caller, reason_for
 from layerproof.core.findings import Finding
 from layerproof.core.identity import KernelIdentity
+from layerproof.device.inventory import Device
 from layerproof.device.lease import lease
 from layerproof.device.worker import Worker, WorkerCrashedError, WorkerRaisedError, WorkerTimeoutError
 from layerproof.formats.nvfp4.codec import encode
@@ -35,6 +36,8 @@ SLOWEST_STORAGE = 10e6  # bytes a second: reading at this rate is not yet taken 
 
 # By run. A kernel that has crashed or hung on one layer is not waited for on sixty more.
 _broken_kernels: dict[str, Finding] = {}
+# By run and device. A worker would stand idle while it is asked again for each layer.
+_identities: dict[tuple[str, Device], KernelIdentity] = {}
 
 
 def measure_or_explain(job: LayerJob, settings: Settings, *, will_retry: bool = False) -> LayerResult:
@@ -113,10 +116,12 @@ def _kernel_for(job: LayerJob, settings: Settings, worker: Worker) -> tuple[Kern
     """The kernel that this layer goes through, or else why it cannot."""
     if not _has_nvfp4(job):
         return None, None
-    try:
-        return worker.call(_identify, settings.kernels, timeout=settings.kernels.timeout_seconds), None
-    except CannotRunError as error:
-        return None, reason_for(error)
+    if (key := (job.run, worker.device)) not in _identities:
+        try:
+            _identities[key] = worker.call(_identify, settings.kernels, timeout=settings.kernels.timeout_seconds)
+        except CannotRunError as error:
+            return None, reason_for(error)
+    return _identities[key], None
 
 
 def _identify(device: torch.device, settings: KernelSettings) -> KernelIdentity:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from layerproof.formats.decoding import dense, multipliers
+from layerproof.formats.decoding import dense, global_multiplier
 from layerproof.formats.matrices import Rows
 from layerproof.formats.nvfp4.format import BLOCK, FULL_RANGE, MAX_SCALE, MIN_SCALE
 from layerproof.formats.weight import Format, Weight
@@ -116,7 +116,7 @@ def _block_energies(matrix: torch.Tensor) -> torch.Tensor:
 def _largest_value(weight: Weight, loaded: Loaded, theirs: torch.Tensor) -> torch.Tensor:
     """What the format's range was set for. In a fused group that may be more than this matrix holds."""
     if weight.format is Format.NVFP4:
-        return theirs.new_full((), multipliers(weight, loaded)[0]) * FULL_RANGE
+        return theirs.new_full((), global_multiplier(weight, loaded)) * FULL_RANGE
     return theirs.abs().amax()
 
 

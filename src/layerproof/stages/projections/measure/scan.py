@@ -6,7 +6,7 @@ from itertools import chain
 
 import torch
 
-from layerproof.formats.decoding import dense, multipliers, packed, scale_values
+from layerproof.formats.decoding import dense, global_multiplier, packed, scale_values
 from layerproof.formats.nvfp4.codec import Packed, unpack
 from layerproof.formats.nvfp4.format import (
     CODE_LOW_BITS,
@@ -36,7 +36,7 @@ def scan_group(group: Sequence[RowBatch], loaded: Loaded) -> list[ValueStats]:
     for index, (most, least, odd, faint) in zip(chain(*order), torch.cat(summaries).tolist(), strict=True):
         batch, valid = group[index], least > 0 and not odd
         if batch.weight.format is Format.NVFP4:
-            scale, unit = SCALE_VALUES[int(most)], MAX_CODE * abs(multipliers(batch.weight, loaded)[0])
+            scale, unit = SCALE_VALUES[int(most)], MAX_CODE * abs(global_multiplier(batch.weight, loaded))
             values = ValueStats(scale * unit, largest_scale=scale, faint_blocks=int(faint))
             found[index] = values if valid else _examine_nvfp4(values, packed(batch.weight, loaded), batch.first_row)
         else:

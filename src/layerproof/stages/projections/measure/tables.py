@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from layerproof.formats.decoding import dense, multipliers, packed
+from layerproof.formats.decoding import dense, global_multiplier, packed
 from layerproof.formats.nvfp4.codec import Packed
 from layerproof.formats.weight import Format
 from layerproof.io.reader import Loaded
@@ -61,7 +61,7 @@ def _direct(batches: list[RowBatch], loaded: Loaded, shape: tuple[int, ...], dty
     for _, _, weight, [(source, _)] in batches:
         assert weight.data and weight.scales and source.data
         codes, scales, values = (start + loaded.places[each] for each in (weight.data, weight.scales, source.data))
-        pairs.append(triton_compare.Pair(codes, scales, values, multipliers(weight, loaded)[0]))
+        pairs.append(triton_compare.Pair(codes, scales, values, global_multiplier(weight, loaded)))
     return triton_compare.row_tables(pairs, shape, dtype, loaded.buffer.device).unbind()
 
 

@@ -55,6 +55,8 @@ AWQ_FACTORS_MISMATCH = Rule(
 
 def check_channels(valid: Sequence[tuple[Matrix, Comparison]]) -> Iterator[TensorFault]:
     """Either end of a channel may be wrong. Where one tensor feeds several, what they have in common tells which."""
+    if not any(found.channels.total for _, found in valid):
+        return
     matrices = {matrix.role: matrix for matrix, _ in valid}
     fed: dict[str, list[tuple[str, Locations]]] = defaultdict(list)
     for matrix, found in valid:
