@@ -24,7 +24,7 @@ from layerproof.store.layout import Layout
 
 UNASKED_AT_ONCE = 64  # pieces that nobody asked for, which are read only to be hashed
 
-Span = tuple[int, int]  # an address and a length; a piece begins at its number times the size of a piece
+AddressRange = tuple[int, int]  # an address and a length; a piece begins at its number times the size of a piece
 
 
 class _Piece:
@@ -72,7 +72,7 @@ class HashingReader(Reader):
     def start(self, tensors: Iterable[StoredTensor]) -> Pending:
         addresses = {tensor: self._shifts[tensor.file, tensor.name] + tensor.offset for tensor in tensors}
         places, scalars, _ = arrange(sorted(addresses, key=addresses.__getitem__))
-        spans = _spans((addresses[tensor], tensor.length) for tensor in places)
+        spans = _contiguous((addresses[tensor], tensor.length) for tensor in places)
         # A layout aligns each scalar, so none lies across two pieces.
         scalar_places = {scalar: divmod(addresses[scalar], digests.PIECE_BYTES) for scalar in scalars}
         taken = Counter({number: 0 for number, _ in scalar_places.values()})
@@ -124,7 +124,7 @@ class HashingReader(Reader):
         pieces = {number: _Piece(receive) for number in numbers}
         return pieces
 
-    def _joined(self, spans: Iterable[Span], pieces: Mapping[int, _Piece]) -> torch.Tensor:
+    def _joined(self, spans: Iterable[AddressRange], pieces: Mapping[int, _Piece]) -> torch.Tensor:
         """The spans in one buffer, each padded as `arrange` has it."""
         padding = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=self.device)
         parts = [padding[:0]]
@@ -147,9 +147,9 @@ def _hashes(buffer: torch.Tensor, pieces: Sequence[torch.Tensor]) -> list[bytes]
     return found + [blake3(data, max_threads=blake3.AUTO).digest() for data in on_host]
 
 
-def _spans(tensors: Iterable[Span]) -> list[Span]:
+def _contiguous(tensors: Iterable[AddressRange]) -> list[AddressRange]:
     """Joins neighbours that need no padding between them."""
-    spans: list[Span] = []
+    spans: list[AddressRange] = []
     for address, length in tensors:
         if spans and sum(spans[-1]) == address and spans[-1][1] % ALIGNMENT == 0:
             spans[-1] = spans[-1][0], spans[-1][1] + length
