@@ -15,8 +15,10 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
@@ -105,17 +107,23 @@ def build(scratch: Path, depths: list[int]) -> None:
 
 
 def compare(releases: list[Release], command: str, few: int, many: int, rounds: int) -> None:
-    figures = []
-    for release in releases:
-        times = [[release.time(command, layers).seconds for layers in (few, many)] for _ in range(rounds)]
-        short, long = map(statistics.median, zip(*times, strict=True))
-        figures.append({f"at {many} layers": long, "for each added layer": (long - short) / (many - few)})
-        if command == "validate":
-            figures[-1]["unchanged"] = release.time(command, many, "unchanged").seconds
+    """The releases take turns, since a shared host's speed drifts within minutes."""
+    times: dict[tuple[Release, int | str], list[float]] = defaultdict(list)
+    for _, layers, release in product(range(rounds), (few, many), releases):
+        times[release, layers].append(release.time(command, layers).seconds)
+        if (command, layers) == ("validate", many):
+            times[release, "unchanged"].append(release.time(command, layers, "unchanged").seconds)
         release.forget()  # or its shards would be written back to the disk during the next timing
-    for what, ours in figures[0].items():
-        others = "".join(f", against {each[what]:.2f} s: {each[what] / ours:.1f}x as fast" for each in figures[1:])
-        print(f"= {command} {what}: {ours:.2f} s{others}")
+    median = {case: statistics.median(seconds) for case, seconds in times.items()}
+    figures = {
+        f"at {many} layers": [median[each, many] for each in releases],
+        "for each added layer": [(median[each, many] - median[each, few]) / (many - few) for each in releases],
+    }
+    if command == "validate":
+        figures["unchanged"] = [median[each, "unchanged"] for each in releases]
+    for what, (ours, *others) in figures.items():
+        against = "".join(f", against {theirs:.2f} s: {theirs / ours:.1f}x as fast" for theirs in others)
+        print(f"= {command} {what}: {ours:.2f} s{against}")
 
 
 def cold(release: Release, layers: int) -> None:

@@ -16,8 +16,10 @@ import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors import safe_open
@@ -84,7 +86,7 @@ def shard_files() -> list[Path]:
 
 def timed_flow(model: Path, warm_up: Path, *, cold: bool = False, **overrides: Any) -> tuple[StageSummary, float]:
     """The projections stage, and the seconds of start-up before it."""
-    from layerproof.flows.supervision import result_of
+    from layerproof.flows import supervision
     from layerproof.flows.validate import validate_checkpoint
 
     settings = load_settings(None, {"device": DEVICE, "stages": "shard,projections"} | overrides)
@@ -101,8 +103,10 @@ def timed_flow(model: Path, warm_up: Path, *, cold: bool = False, **overrides: A
             evict(shard_files())
             evicting = time.perf_counter() - started
 
-    with progress.listening(evict_as_the_layers_start):
-        report = result_of(validate_checkpoint(str(model), settings, return_state=True)).report
+    # The flow is to use the worker that `check` has warmed. One of its own would wait for ever for that worker's GPU.
+    scopes = dict.fromkeys(["run_scope", "warming_up"], lambda *_, **__: nullcontext())
+    with mock.patch.multiple(supervision, **scopes), progress.listening(evict_as_the_layers_start):
+        report = supervision.result_of(validate_checkpoint(str(model), settings, return_state=True)).report
     [stage] = [stage for stage in report.stages if stage.name == "projections"]
     if stage.status != "passed" or stage.metrics["modules_reused"]:
         raise SystemExit(f"The stage did not do the work that is timed: {stage} {report.findings}")
