@@ -2,41 +2,23 @@
 
 import math
 import os
-import re
-import shutil
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 
-from layerproof.checkpoint.opening import open_folder
 from layerproof.cli.app import run
 from layerproof.report.files import load_report, write_files
 from layerproof.report.headline import headline, model_key
 from layerproof.report.markdown import pages
+from tests.support.browser import CHROMIUM, CULPRIT, browser, expect, plant_nan_scale
 from tests.support.checkpoints import copy_of, source_of
 from tests.support.prefect_server import prefect_api_url, prefect_server  # noqa: F401
 from tests.support.reports import HOSTILE, report_of, report_saying, row, stage
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")]
 
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
-NO_WEBGL = ["--disable-gpu", "--disable-software-rasterizer"]  # emulated, the timeline of a run takes a whole core
-ELSEWHERE = re.compile(r"^(?!file:|http://127\.0\.0\.1:\d+/)")
-PATIENCE_MS = 120_000
-CULPRIT = "model.layers.1.mlp.down_proj"
 ALL_HOSTILE = " ".join([*(text.values[0] for text in HOSTILE), "https://x.invalid www.x.invalid x@x.invalid"])
 
 # The shared server has only the API, so Prefect's UI is served beside it.
@@ -61,25 +43,6 @@ def prefect_ui(prefect_api_url, tmp_path):  # noqa: F811
         with subprocess.Popen(command, env=os.environ | settings, pass_fds=[listener.fileno()]) as server:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
             server.kill()
-
-
-@contextmanager
-def browser():
-    """A page that reaches only loopback and files. No fixture: a flow cannot start under Playwright's event loop."""
-    expect.set_options(timeout=PATIENCE_MS)
-    with playwright.sync_playwright() as driver:
-        chromium = driver.chromium.launch(executable_path=CHROMIUM, args=[*QUIET, *NO_WEBGL])
-        context = chromium.new_context(viewport={"width": 1280, "height": 900}, service_workers="block")
-        context.route(ELSEWHERE, lambda route: route.abort())
-        context.set_default_timeout(PATIENCE_MS)
-        yield context.new_page()
-
-
-def plant_nan_scale(folder):
-    scales = open_folder(folder).weights[CULPRIT].scales
-    with (folder / "model.safetensors").open("r+b") as file:
-        file.seek(scales.offset)
-        file.write(b"\x7f")
 
 
 def test_a_passing_and_a_failing_run_in_the_prefect_ui_and_in_report_html(prefect_ui, prefect_server, tmp_path):  # noqa: F811

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from layerproof.report.series import BOARD_KEY
-from tests.report.test_browser import CHROMIUM, CULPRIT, browser, expect, plant_nan_scale
+from tests.support.browser import CHROMIUM, CULPRIT, browser, expect, plant_nan_scale
 from tests.support.checkpoints import copy_of, source_of
 from tests.support.site import Site, read_until
 from tests.support.waiting import patiently_until
