@@ -5,6 +5,7 @@ from safetensors.torch import load, save_file
 
 from layerproof.checkpoint.description import SINGLE_FILE
 from layerproof.pipeline.commands import check
+from layerproof.pipeline.results import MATCHES_SOURCE
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from tests.support.checkpoints import CHECKPOINTS, copy_of
@@ -54,3 +55,13 @@ def test_it_does_not_vouch_for_an_input_scale(tmp_path):
 def test_a_quantised_source_may_share_the_fault(tmp_path):
     model, _ = with_an_outlier(tmp_path)
     assert found(model, model.folder) == ("fail", {"scale-outlier": "error"})
+
+
+@pytest.mark.parametrize(("global_scale", "verdict"), [(0.1, "pass"), (1.0, "fail"), (3.5, "fail")])
+def test_too_large_a_scale_is_not_cleared_if_it_makes_block_scales_subnormal(tmp_path, global_scale, verdict):
+    model, source = with_an_outlier(tmp_path, factor=1)
+    model.quantise(DOWN, load((source / SINGLE_FILE).read_bytes())[f"{DOWN}.weight"], global_scale)
+    model.write()
+    report = check(str(model.folder), Settings(device="cpu", source=str(source)))
+    [outlier] = [finding for finding in report.findings if finding.rule == "scale-outlier"]
+    assert (report.verdict, outlier.message.endswith(MATCHES_SOURCE)) == (verdict, verdict == "pass")

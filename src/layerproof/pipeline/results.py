@@ -10,7 +10,7 @@ from layerproof.settings import Settings
 from layerproof.stages.context import Context
 
 OVERRULED = "The {} stage tried it and found no fault, which overrules this."
-TRUE_OUTLIER = "The source's values are as far out, so the scale is right."
+MATCHES_SOURCE = "The decoded values match the source's, so the scale does no harm."
 
 
 class Results:
@@ -98,7 +98,7 @@ def _why_no_fault(finding: Finding, stages: Mapping[Stage, StageResult]) -> str 
         if finding.severity == "error" and finding.rule in other.outcome.overrules:
             return OVERRULED.format(stage)
         if is_outlier and finding.subjects and finding.subjects <= other.outcome.true_to_source:
-            return TRUE_OUTLIER
+            return MATCHES_SOURCE
     return None
 
 

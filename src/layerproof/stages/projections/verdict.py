@@ -14,8 +14,8 @@ from layerproof.report.details import ProjectionRow
 from layerproof.report.ranking import nan_as_worst
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
-from layerproof.stages.projections.job import Rescaling
-from layerproof.stages.projections.measurements import LayerResult, Proved
+from layerproof.stages.projections.job import Matrix, Rescaling
+from layerproof.stages.projections.measurements import LayerResult, Measurement, Proved
 from layerproof.stages.projections.plan import ProjectionsPlan
 from layerproof.stages.projections.rules import (
     Evidence,
@@ -107,13 +107,19 @@ def _one_error_each(faults: list[TensorFault], settings: Settings) -> list[Tenso
 
 
 def _true_to_source(measured: Measurements, faults: list[TensorFault]) -> frozenset[str]:
-    """A quantised source may share a wrong scale, and AWQ's factors may absorb one."""
-    compared = (matrix for matrix, each in measured if each.comparison and each.values.amax and not matrix.is_plain)
-    return frozenset(
-        matrix.name
-        for matrix in compared
-        if matrix.rescaling is Rescaling.NONE and all(rows.weight.format is Format.PLAIN for rows in matrix.source)
-    ).difference(fault.tensor for fault in faults)
+    confirmed = frozenset(matrix.name for matrix, each in measured if _source_can_confirm(matrix, each))
+    return confirmed.difference(fault.tensor for fault in faults)
+
+
+def _source_can_confirm(matrix: Matrix, measurement: Measurement) -> bool:
+    """A quantised source may share a wrong global scale, and AWQ's factors may absorb one.
+
+    So may the block scales, which costs precision once they are subnormal.
+    """
+    stats = measurement.values
+    if matrix.is_plain or not measurement.comparison or not stats.amax or any(stats.subnormal_scales):
+        return False
+    return matrix.rescaling is Rescaling.NONE and all(rows.weight.format is Format.PLAIN for rows in matrix.source)
 
 
 def _not_compared(plan: ProjectionsPlan, measured: Measurements) -> Iterator[NotChecked]:
