@@ -21,7 +21,7 @@ from layerproof.report.history import keep
 from layerproof.report.markdown import Page, pages, to_markdown
 from layerproof.report.record import Report
 from layerproof.service.server import REPORTS_URL
-from layerproof.service.verdicts import figure_labels
+from layerproof.service.verdicts import IN_REPORT, figure_labels
 from layerproof.store.home import home
 from layerproof.tasks.submission import Branch, Upstream, joined, uncached_task
 
@@ -62,6 +62,9 @@ def withdraw_earlier_verdict() -> None:
 def _conclude(run: Run, upstream: Upstream) -> RunResult:
     report = run.report(joined(run, upstream))
     result = RunResult(report, keep(report, run.settings.out))
+    for finding in report.findings:  # not all that the stages logged has stayed an error
+        if finding.severity == "error":
+            get_run_logger().error("%s%s: %s", IN_REPORT, finding.rule, finding.message)
     try:
         # The UI's page of all artifacts lists the newest first. A run's own tab goes by their random ids.
         for page in reversed([*pages(report), _files_page(result)]):

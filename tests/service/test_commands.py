@@ -119,3 +119,17 @@ def test_whoever_waits_for_a_run_learns_the_cause_of_its_failure(prefect_server,
     state = validate_checkpoint(str(folder), Settings(stages="structure"), return_state=True)
     (error,) = errors_of(state.state_details.flow_run_id)
     assert error.startswith("truncated-file: model.safetensors")
+
+
+@pytest.mark.slow
+def test_an_error_that_the_report_made_information_is_not_among_the_causes(prefect_server, tmp_path):
+    from layerproof.flows.validate import validate_checkpoint
+    from layerproof.selftest.fixture import End, Fixture
+    from layerproof.settings import Settings
+
+    model = Fixture(CHECKPOINTS / "llama-modelopt", tmp_path / "model", End.LAST)
+    model.multiply(model.site("down_proj"), model.global_scale, 1024)  # structure logs it as scale-outlier
+    model.write()
+    settings = Settings(device="cpu", stages="structure,projections", source=str(CHECKPOINTS / "llama-bf16"))
+    state = validate_checkpoint(str(model.folder), settings, return_state=True)
+    assert [error.partition(":")[0] for error in errors_of(state.state_details.flow_run_id)] == ["global-scale-off"]

@@ -18,6 +18,7 @@ from layerproof.service.client import connect
 from layerproof.service.definitions import INCOMPLETE, MISUSE
 
 MEAN_KL, WORST_SQNR = "layerproof.mean-kl", "layerproof.worst-sqnr-db"  # labels of a run
+IN_REPORT = "In the report, "  # begins each line of a run's log that gives one of its final errors
 POLL_SECONDS = 2.0
 MAX_OUTAGE_SECONDS = 600  # a run outlives a restart of its server, so the wait for it should too
 
@@ -66,7 +67,10 @@ def labelled_figures(run: FlowRun) -> list[float | None]:
 
 
 def errors_of(run: UUID) -> list[str]:
-    """The error findings of its last try as `rule: message`, from its log: the report's files are on the worker."""
+    """The error findings of its last try as `rule: message`, from its log: the report's files are on the worker.
+
+    They are the report's or, if the run made none, those that its stages logged.
+    """
     wanted: dict[str, Any] = {"flow_run_id": {"any_": [run]}, "level": {"ge_": logging.ERROR}}
     try:
         with connect() as client:
@@ -76,7 +80,8 @@ def errors_of(run: UUID) -> list[str]:
             logs = client.read_logs(LogFilter.model_validate(wanted))
     except CannotRunError:  # the verdict is known, and its exit code must not be lost
         return []
-    return [log.message for log in logs if log.message.partition(": ")[0] in catalogue()]
+    final = [log.message.removeprefix(IN_REPORT) for log in logs if log.message.startswith(IN_REPORT)]
+    return final or [log.message for log in logs if log.message.partition(": ")[0] in catalogue()]
 
 
 def _read_state(run: UUID) -> State[Any] | None:
