@@ -7,9 +7,10 @@ import pytest
 
 from layerproof.checkpoint.chat import TEMPLATE_FILE
 from layerproof.checkpoint.description import CONFIG, SINGLE_FILE
+from layerproof.checkpoint.tokenizer import TOKENIZER
 from layerproof.formats.weight import Dialect
 from layerproof.pipeline.commands import check, inspect
-from layerproof.selftest.faults import completeness, tokenizer
+from layerproof.selftest.faults import completeness, targets, tokenizer
 from layerproof.selftest.faults.tokenizer import editing
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.selftest.models import TinyModel, write_quantised, write_source
@@ -19,6 +20,7 @@ from tests.support.checkpoints import CHECKPOINTS, copy_of, declare_routing
 
 LLAMA = CHECKPOINTS / "llama-bf16"
 UP, GATE, DOWN = (f"model.layers.1.mlp.{part}_proj" for part in ("up", "gate", "down"))
+DECLARED = "plain-layer-declared-quantised"
 
 
 def errors(command, model, source, **settings):
@@ -136,7 +138,41 @@ def test_a_token_that_the_sources_template_writes_too_is_another_fault(with_a_ne
     assert errors(inspect, model, source) == {"chat-template-differs", "token-past-embedding"}
 
 
-def test_a_template_that_only_passes_the_token_on_does_not_explain_it(with_a_new_token):
-    model, source = with_a_new_token
-    (model / TEMPLATE_FILE).write_text(TEMPLATE.replace("if tools", "if false"))
-    assert errors(inspect, model, source) == {"chat-template-differs", "token-past-embedding"}
+@pytest.mark.parametrize(("word", "severity"), [("<think>", "warning"), ("<today>", "warning"), ("assistant", "error")])
+def test_a_word_that_the_template_only_copies_from_a_message_is_a_warning(with_a_new_token, word, severity):
+    model, _ = with_a_new_token
+    (model / TEMPLATE_FILE).write_text(TEMPLATE.replace("assistant\n", ""))
+    with editing(model / TOKENIZER) as file:
+        file["added_tokens"][-1] |= {"content": word, "special": False}
+    findings = inspect(str(model), Settings()).findings
+    assert [(finding.rule, finding.severity) for finding in findings] == [("token-past-embedding", severity)]
+
+
+@pytest.fixture
+def wrongly_tied(tmp_path):
+    """A model, not yet written, whose head is tied and not excluded, and its source, which has a head of its own."""
+    source = write_source(TinyModel.DENSE, tmp_path / "source")
+    model = Fixture(write_quantised(source, tmp_path / "healthy", Dialect.MODELOPT), tmp_path / "model", End.LAST)
+    targets.tied_head_not_excluded.plant(model)
+    return model, source
+
+
+def test_a_wrong_tie_explains_the_head_that_the_engine_would_quantise(wrongly_tied):
+    model, source = wrongly_tied
+    model.write()
+    assert_explains("config-differs", DECLARED, inspect, model.folder, source, targets=["vllm:h100"])
+
+
+def test_a_wrong_tie_does_not_explain_another_plain_layer(wrongly_tied):
+    model, source = wrongly_tied
+    model.dequantise(model.site("o_proj"))
+    model.write()
+    assert errors(inspect, model.folder, source, targets=["vllm:h100"]) == {"config-differs", DECLARED}
+
+
+def test_a_head_that_the_source_ties_too_is_another_fault(wrongly_tied):
+    model, source = wrongly_tied
+    model.write()
+    with editing(source / CONFIG) as config:
+        config |= {"tie_word_embeddings": True, "rms_norm_eps": 0.1}
+    assert errors(inspect, model.folder, source, targets=["vllm:h100"]) == {"config-differs", DECLARED}

@@ -85,6 +85,20 @@ CONVERSATIONS = {
 }
 
 
+def template_writes(prompts: Mapping[str, str], token: str) -> bool:
+    """Whether the template puts the token in any of these prompts, other than by copying it from the conversation."""
+    return any(token in prompt and not _holds(CONVERSATIONS.get(name), token) for name, prompt in prompts.items())
+
+
+def _holds(part: object, token: str) -> bool:
+    """Keys, roles and types do not count: every real conversation has them too."""
+    if isinstance(part, dict):
+        part = [value for key, value in part.items() if key not in ("role", "type")]
+    if isinstance(part, list):
+        return any(_holds(each, token) for each in part)
+    return isinstance(part, str) and token in part
+
+
 class ChatTemplate(NamedTuple):
     file: str
     text: object  # a string, unless the file is at fault

@@ -107,7 +107,9 @@ class Rule:
         if others:
             message += f" {others:,} more {'has' if others == 1 else 'have'} the same kind of fault."
         tensors = [case.tensor for case in ranked]
-        subjects = (case.subject for case in ranked if case.subject)
+        subjects = [case.subject for case in ranked if case.subject]
+        if len(subjects) < len(ranked):  # or what explains some of the cases would hide the others
+            subjects = []
         return [
             self.at(message, tensors, measured=worst.measured, limit=worst.limit, severity=severity, subjects=subjects)
         ]

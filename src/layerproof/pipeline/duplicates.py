@@ -26,6 +26,7 @@ ON_STORED_VALUES = """
     non-finite-values plain-tensor-differs source-deviation weights-exchanged""".split()  # noqa: SIM905
 # A rule, and the one that says more when it has the same `subjects`. To name the same file or tensor is not enough.
 EXPLAINED_BY_SUBJECT = {
+    "plain-layer-declared-quantised": "config-differs",
     "routing-not-declared": "config-differs",
     "token-past-embedding": "chat-template-differs",
     "unexpected-layer": "config-differs",

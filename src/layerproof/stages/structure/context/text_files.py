@@ -179,9 +179,19 @@ class TextFiles:
 
     @cached_property
     def tokens_in_prompts(self) -> list[str]:
-        """The added tokens that the default template writes around text. A processor replaces those for media."""
-        text = "".join(prompt for name, prompt in self.prompts.items() if name not in chat.WITH_MEDIA)
+        """The added tokens in the default template's prompts, those of our own messages included."""
+        text = "".join(self._text_prompts.values())
         return [token for token in self.added_tokens if token in text]
+
+    @cached_property
+    def template_tokens(self) -> list[str]:
+        """The added tokens that the default template itself writes."""
+        return [token for token in self.tokens_in_prompts if chat.template_writes(self._text_prompts, token)]
+
+    @cached_property
+    def _text_prompts(self) -> Mapping[str, str]:
+        """Not those with media, whose tokens a processor replaces."""
+        return {name: prompt for name, prompt in self.prompts.items() if name not in chat.WITH_MEDIA}
 
 
 def token_ids(value: object) -> set[int]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from layerproof.checkpoint.config import TIE
 from layerproof.core.findings import Rule, Severity, Violation
 from layerproof.engines import ENGINES
 from layerproof.engines.engine import DIVIDED, Engine, Module, ModuleKind
 from layerproof.formats.declaration import PLAIN, Scheme
 from layerproof.formats.weight import Dialect, Format, Weight
+from layerproof.stages.structure.configs.differences import value_due
 from layerproof.stages.structure.context import StructureContext
 
 Contradiction = tuple[Rule, Violation, Severity]
@@ -101,15 +103,16 @@ def _passed_over(context: StructureContext, judged: set[str]) -> Iterator[Contra
     routers = (weight.name for weight in context.weights if context.roles[weight.name].is_router and weight.shape[1:])
     modules = {name: schemes.module_of(name) for name in routers if context.in_decoder(context.roles[name])}
     details = {name: "is a plain router" for name, module in modules.items() if module.kind is ModuleKind.ROUTER}
-    head = context.outer("lm_head")
+    head, subjects = context.outer("lm_head"), {}
     if context.config.tying.top and not context.checkpoint.is_draft and (head is None or head.format is Format.PLAIN):
         name = head.name if head else "lm_head"
         modules[name], details[name] = schemes.modules.tied_head(), "is tied to the embedding"
+        subjects[name] = value_due(TIE, False)
     for engine in context.engines:
         for name in (name for name in details if name not in judged):
             if (read := schemes.as_read(modules[name], engine)) and read.format is not Format.PLAIN:
                 built = f"{schemes.declarations[0].file} has {engine.title} build it as {_format_name(read)}"
-                case = Violation(name, f"{details[name]}, but {built}")
+                case = Violation(name, f"{details[name]}, but {built}", subject=subjects.get(name))
                 yield PLAIN_LAYER_DECLARED_QUANTISED, case, context.engine_severity
 
 

@@ -138,19 +138,14 @@ def _difference(
         if template.text == their_template.text:
             message += f" The templates are the same; the tokens that {TOKENIZER_CONFIG} names are not."
             files = list(dict.fromkeys((TOKENIZER_CONFIG, *files)))
-        new_tokens = (token for token in text.tokens_in_prompts if _writes(ours, token) and not _writes(theirs, token))
+        written = (token for token in text.template_tokens if chat.template_writes(ours.prompts, token))
+        new_tokens = (token for token in written if not chat.template_writes(theirs.prompts, token))
         return CHAT_TEMPLATE_DIFFERS.at(message, files, subjects=new_tokens)
     seen = set(re.findall(r"\w+", " ".join(theirs.prompts.values())))
     if not tools_only and (lost := sorted(theirs.words - ours.words - seen)):
         message = f"{title} lacks the source's {lost[0][:60]!a}, in a part that no trial conversation reaches."
         return CHAT_TEMPLATE_DIFFERS.at(message, files, severity="warning")
     return None
-
-
-def _writes(rendered: Renderings, token: str) -> bool:
-    """Of its own accord, and not because a message holds the token."""
-    prompts = rendered.prompts.items()
-    return any(token in prompt and token not in str(chat.CONVERSATIONS.get(name)) for name, prompt in prompts)
 
 
 CHECKS = [chat_templates]

@@ -106,7 +106,7 @@ def _misreadings(text: TextFiles) -> Findings:
     elif len(tokenizer.prefix) > len(set(tokenizer.prefix)):
         repeated = max(tokenizer.prefix, key=tokenizer.prefix.count)
         yield TOKENIZER_GARBLES.at(f"{file} puts {text.token_named(repeated)} more than once before a text.", [file])
-    markers = [token for token in text.tokens_in_prompts if token in tokenizer.special]
+    markers = [token for token in text.template_tokens if token in tokenizer.special]
     if markers and text.tokenizer_config.get("split_special_tokens") is True:
         message = f"{TOKENIZER_CONFIG} sets split_special_tokens, so the chat template's {markers[0]!a} is spelled out."
         yield TOKENIZER_GARBLES.at(message, [TOKENIZER_CONFIG])
@@ -149,7 +149,7 @@ def _bos_and_eos(text: TextFiles) -> Findings:
         if config.get("add_bos_token") is True:
             message = f"{TOKENIZER_CONFIG} sets add_bos_token, but {file} does not put {bos!a} before a text."
             yield BOS_LOST.at(message, [file, TOKENIZER_CONFIG])
-        elif bos in ALWAYS_USED_BOS and bos not in text.tokens_in_prompts:
+        elif bos in ALWAYS_USED_BOS and bos not in text.template_tokens:
             yield BOS_LOST.at(f"Neither {file} nor a chat template puts {bos!a} before a text.", [file])
     elif not bos and text.prompts and any(WRITES_BOS.search(str(each.text)) for each in text.templates.values()):
         message = f"The chat template writes bos_token, which {TOKENIZER_CONFIG} does not name."
@@ -226,7 +226,7 @@ def tokens_fit(context: StructureContext) -> Findings:
     uses: list[tuple[object, str, str, Severity]] = [
         (tokenizer.last_piece[1], "is an ordinary piece", file, "error"),
         ([*tokenizer.prefix, *tokenizer.suffix], "is added to every text", file, "error"),
-        ([added[token] for token in text.tokens_in_prompts], IN_PROMPTS, file, "error"),
+        ([added[token] for token in text.template_tokens], IN_PROMPTS, file, "error"),
         (tokenizer.id_of("pad_token"), "is the pad token", TOKENIZER_CONFIG, "warning"),
         (tokenizer.id_of("eos_token"), "is the EOS token", TOKENIZER_CONFIG, "warning"),
         (generation.get("eos_token_id"), "is an eos_token_id", GENERATION_CONFIG, "warning"),
@@ -237,7 +237,7 @@ def tokens_fit(context: StructureContext) -> Findings:
     for ids, use, culprit, severity in uses:
         if past := sorted(id for id in token_ids(ids) if id >= rows):
             message = f"In {culprit}, {text.token_named(past[0])} {use}, and the embedding has {rows:,} rows."
-            subjects = (token for token in text.tokens_in_prompts if added[token] >= rows) if use == IN_PROMPTS else ()
+            subjects = (token for token in text.template_tokens if added[token] >= rows) if use == IN_PROMPTS else ()
             yield TOKEN_PAST_EMBEDDING.at(message, [culprit], count=len(past), severity=severity, subjects=subjects)
             return
 
