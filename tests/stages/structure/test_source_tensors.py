@@ -142,6 +142,8 @@ def test_another_size_of_vocabulary_hides_no_fault(edited, change, rule):
         (320, 320, 271, ["plain-tensor-differs"]),
         (258, 258, 257, ["plain-tensor-differs"]),
         (320, 300, None, ["source-shape-mismatch"]),
+        (320, 272, None, ["shape-mismatch"]),
+        (272, None, None, ["missing-from-checkpoint"]),
     ],
 )
 def test_the_heads_bias_is_resized_with_it_and_still_compared(edited, rows, entries, spoilt, rules):
@@ -149,7 +151,8 @@ def test_the_heads_bias_is_resized_with_it_and_still_compared(edited, rows, entr
 
     def change(fixture):
         with_rows(rows)(fixture)
-        fixture.put("lm_head", {"bias": F.pad(bias, (0, entries - len(bias)))})
+        if entries:
+            fixture.put("lm_head", {"bias": F.pad(bias, (0, entries - len(bias)))})
         if spoilt:
             fixture.tensors["lm_head.bias"][spoilt] = 5
 

@@ -92,7 +92,7 @@ def _tokens_concerned(context: StructureContext, rows: int, their_rows: int) -> 
         return "no tokenizer shows that the others were unused"
     if text.tokenizer and text.tokenizer.last_piece[1] >= between.start:
         return f"the tokenizer's ordinary pieces go up to {text.tokenizer.last_piece[1]:,}"
-    unused = {*source.added_tokens, text.named_tokens.get("pad_token")} - {*text.tokens_in_prompts}
+    unused = {*source.added_tokens, text.named_tokens.get("pad_token")} - {*text.template_tokens}
     ids = (id for token, id in text.added_tokens.items() if rows < their_rows or token not in unused)
     return next((f"{text.token_named(id)} lies between" for id in ids if id in between), None)
 
@@ -142,7 +142,9 @@ MISSING_FROM_CHECKPOINT = Rule(
 )
 OUTER_MODULES = ("embed_tokens", "norm", "lm_head", "hc_head")
 # Learnt, though not called a weight. Anything else may be a buffer that loaders rebuild, such as inv_freq.
-PARAMETERS = re.compile(r"(_proj|norm|gate|router)[._]bias$|\.(sinks|position_bias|tid2eid|A_log|dt_bias|D)$|hc[._]")
+PARAMETERS = re.compile(
+    r"(_proj|norm|gate|router|lm_head)[._]bias$|\.(sinks|position_bias|tid2eid|A_log|dt_bias|D)$|hc[._]"
+)
 
 
 def missing(context: StructureContext) -> Findings:
