@@ -94,3 +94,13 @@ def test_bytes_that_differ_when_read_again_are_refused(stored, device):
 
     with pytest.raises(TransientError, match="changed while it was read"):
         reader.read([stored["4.weight"]])
+
+
+def test_a_model_that_is_its_own_source_has_both_digests_of_the_bytes_handed_out(stored):
+    before = digests.digest(stored.values())
+    reader = HashingReader(torch.device("cpu"), [lay_out(stored.values()), lay_out(stored.values())])
+    reader.read([stored["4.weight"]])
+
+    flip_a_bit(stored["4.weight"])
+
+    assert reader.digests() == [before, before]

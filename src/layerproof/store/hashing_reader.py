@@ -60,6 +60,9 @@ class HashingReader(Reader):
         self._layouts: list[tuple[Layout, range]] = []  # each with the numbers of its pieces
         self._shifts: dict[tuple[str, str], int] = {}  # by file and name: from an offset in the file to an address
         for layout in layouts:
+            if same := next((known for known in self._layouts if known[0] == layout), None):  # it is its own source
+                self._layouts.append(same)
+                continue
             first = len(self._pieces)
             self._pieces += digests.pieces_of(layout)
             self._layouts.append((layout, range(first, len(self._pieces))))

@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from layerproof.checkpoint.opening import open_folder
+from layerproof.device.lease import release_devices
 from layerproof.io.reader import Reader
 from layerproof.settings import Settings
 from layerproof.settings.sections import ProjectionSettings
+from layerproof.stages.projections import runner
 from layerproof.stages.projections.measure import batching, kernel_outputs, measure_on_device
 from layerproof.stages.projections.plan import plan_layers
 from layerproof.stages.projections.runner import measure_layer
@@ -174,6 +176,28 @@ def test_layers_go_through_the_kernel_again_whenever_it_may_have_changed(run, tm
     assert reused() == 2
     wrong = write_file(tmp_path, KERNEL.format("(x.float() @ weight.T * 2).to(x.dtype)"), "doubling")
     assert [reused(linear=wrong), reused(linear=wrong)] == [2, 2]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_mended_during_a_run_leaves_no_pass_for_the_broken_one(run, tmp_path, monkeypatch):
+    broken, mended = (KERNEL.format(f"(x.float() @ weight.T * {gain}).to(x.dtype)") for gain in ("2.0", "1"))
+    file, kernel_for = tmp_path / "edited_kernel.py", runner._kernel_for
+
+    def mend_and_restart(job, settings, worker):
+        identity, why_not = kernel_for(job, settings, worker)
+        if identity and file.read_text() == broken:
+            file.write_text(mended)
+            worker.stop()
+        return identity, why_not
+
+    file.write_text(broken)
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "_kernel_for", mend_and_restart)
+        assert "changed during the run" in run("llama-ct", kernels={"linear": str(file)}).unfinished
+
+    file.write_text(broken)
+    release_devices()
+    assert [finding.rule for finding in run("llama-ct", kernels={"linear": str(file)}).findings] == ["kernel-mismatch"]
 
 
 def test_a_weight_that_the_kernel_refuses_is_not_checked_in_row_batches(tmp_path, monkeypatch):

@@ -66,6 +66,8 @@ def measure_layer(job: LayerJob, settings: Settings) -> LayerResult:
         result = reused or _measure(job, pickled, settings, worker, kernel)
     if job.digest and result.digest and result.digest != job.digest:
         raise TransientError(f"{job.module} changed on disk after it was sharded.")
+    if result.kernel not in (None, kernel):  # a worker that was started again has loaded it anew
+        raise CannotRunError(f"the linear kernel {kernel_ref} changed during the run")
     if not reused:
         measured = key([result.digest, *result.source_digests.values()])
         if _is_cacheable(result):
@@ -168,8 +170,11 @@ def _measure(
 def _measure_and_hash(device: torch.device, pickled: bytes, settings: Settings, kernel_ref: str | None) -> LayerResult:
     job, layouts = pickle.loads(pickled)
     reader, trusted = HashingReader(device, layouts), tuple(settings.kernels.trusted_repos)
-    result = measure_on_device(device, job, settings.projections, kernel_ref, trusted, reader)
-    result.digest, *theirs = reader.digests()
+    try:
+        result = measure_on_device(device, job, settings.projections, kernel_ref, trusted, reader)
+        result.digest, *theirs = reader.digests()
+    except torch.OutOfMemoryError:
+        raise CannotRunError(f"{device} ran out of memory. Is another program using it?") from None
     result.source_digests = dict(zip(job.source_modules, theirs, strict=True))
     return result
 

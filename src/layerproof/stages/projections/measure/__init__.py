@@ -6,7 +6,6 @@ import torch
 
 from layerproof.backends.linear import LinearKernel, load_linear_kernel
 from layerproof.checkpoint.recipe import Recipe
-from layerproof.core.errors import CannotRunError
 from layerproof.core.units import GB
 from layerproof.device.memory import peak_memory
 from layerproof.formats.decoding import multipliers, packed
@@ -35,13 +34,13 @@ def measure_on_device(
 ) -> LayerResult:
     """With no `kernel_ref`, nothing goes through a kernel. Every byte comes from `reader`, or else the device's own."""
     kernel = None if kernel_ref is None else load_linear_kernel(kernel_ref, device, trusted)
-    try:
-        with peak_memory(device) as peak:
-            measurements = _measurements(job, settings, kernel, reader or reader_for(device))
-    except torch.OutOfMemoryError:
-        raise CannotRunError(f"{device} ran out of memory. Is another program using it?") from None
+    with peak_memory(device) as peak:
+        measurements = _measurements(job, settings, kernel, reader or reader_for(device))
     return LayerResult.model_construct(
-        module=job.module, measurements=measurements, peak_vram_gb=peak.bytes and peak.bytes / GB
+        module=job.module,
+        measurements=measurements,
+        peak_vram_gb=peak.bytes and peak.bytes / GB,
+        kernel=kernel.identity if kernel else None,
     )
 
 
