@@ -280,6 +280,21 @@ def test_sglang_is_known_by_its_model_card_and_of_its_flags_only_two_are_kept(tm
     assert "/generate answers HTTP 404" in answers.unfinished and "not-leak" not in repr(answers)
 
 
+def test_a_server_may_close_an_idle_connection_just_as_the_next_request_is_sent():
+    with StandIn(MODELS) as server, Connection(server.url, 60) as connection:
+
+        class ClosesLate(server.RequestHandlerClass):
+            protocol_version = "HTTP/1.1"
+
+            def do_GET(self):
+                super().do_GET()
+                self.rfile.read1()  # the next request, or the client's own closing
+                self.close_connection = True
+
+        server.RequestHandlerClass = ClosesLate
+        assert [connection.json("/v1/models") for _ in range(2)] == [MODELS["/v1/models"][1]] * 2
+
+
 def test_prompts_fill_the_budget_within_the_shorter_context_and_follow_the_seed():
     corpus = Corpus(list(range(2, 900)), [1], positions=1024, tokens=2048)
     prompts, new_tokens = corpus.prompts(seed=0, max_model_len=512)

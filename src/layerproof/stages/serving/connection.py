@@ -61,7 +61,8 @@ class Connection:
         self.url, self._seconds = url, timeout_seconds
         self._http = httpx.Client(
             base_url=url,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            # vLLM closes an idle connection after 5 seconds, just when httpx may still send on it. So none is reused.
+            headers={"Connection": "close"} | ({"Authorization": f"Bearer {key}"} if key else {}),
             timeout=httpx.Timeout(timeout_seconds, connect=min(CONNECT_SECONDS, timeout_seconds)),
             follow_redirects=False,
             # Given a transport, httpx takes no proxy from the environment. It still takes SSL_CERT_FILE.
