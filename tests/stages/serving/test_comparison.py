@@ -1,6 +1,7 @@
 """Faults that the real vLLM cannot be given, planted in the answers of transformers' own model."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from layerproof.stages.serving.causes import hypotheses
 from layerproof.stages.serving.check import evaluate_serving
 from layerproof.stages.serving.clients.client import ModelCard, ScoredText
 from layerproof.stages.serving.clients.vllm import VllmClient
-from layerproof.stages.serving.comparison import kl, share_of_change
+from layerproof.stages.serving.comparison import compare, kl, share_of_change
 from layerproof.stages.serving.passes import Passes, Setup, quantisation_of
 from layerproof.stages.serving.prompts import Corpus
 from layerproof.stages.serving.questions import Answers
@@ -65,6 +66,25 @@ def test_a_healthy_server_costs_two_passes_and_the_report_says_what_could_hide(h
 
 def test_a_routers_few_flips_are_no_fault(healthy):
     assert judged(swapped_at(healthy, [50, 200])).findings == []
+
+
+@pytest.mark.parametrize(("times", "over_limit"), [(1.2, []), (2, ["the first quarter of the prompt"])])
+@pytest.mark.parametrize("luck", [1, 0.1])
+def test_a_short_band_keeps_its_error_though_our_pass_is_even_or_lucky_in_it(healthy, luck, times, over_limit):
+    def at(divergences):  # about so far from even odds
+        return 0.5 + np.sqrt(divergences / 2)[:, None] * [1, -1]
+
+    usual = np.resize(np.linspace(0, 0.16, PROMPT // 8), LENGTH - 1)  # the first quarter's two runs are alike
+    ours, theirs = (np.where(np.arange(LENGTH - 1) < PROMPT // 4, by * usual, usual) for by in (luck, times))
+    setup = Setup(open_folder(MODEL), emulation=Emulation(fp4_activations=True))
+    passes = SimpleNamespace(
+        scores=replace(healthy, ids=healthy.ids[:1]),
+        server=at(theirs),
+        in_fp32=lambda _: at(0 * ours),
+        in_bf16=lambda each: at(ours * each.emulation.fp4_activations),
+        likeliest_of_rest=lambda _: 0 * ours,
+    )
+    assert [band.name for band in compare(passes, setup).over_limit] == over_limit
 
 
 @pytest.mark.slow

@@ -61,8 +61,7 @@ def compare(passes: Passes, setup: Setup) -> Agreement:
 
     def band(name: str, tokens: np.ndarray) -> Band:
         floor = _mean(ours[tokens])
-        error = mean_of(np.minimum(ours[tokens], _without_outliers(ours[tokens]).max())).error
-        limit = slack * max(floor, _mean(ours), LEAST_FLOOR) + STANDARD_ERRORS * error
+        limit = slack * max(floor, _mean(ours), LEAST_FLOOR) + STANDARD_ERRORS * _standard_error(ours[tokens], ours)
         return Band(name, int(tokens.sum()), _mean(theirs[tokens]), floor, limit)
 
     return Agreement([band(name, tokens) for name, tokens in _bands(passes.scores).items()])
@@ -129,3 +128,13 @@ def _without_outliers(divergences: np.ndarray) -> np.ndarray:
 
 def _mean(divergences: np.ndarray) -> float:
     return float(_without_outliers(divergences).mean())
+
+
+def _standard_error(band: np.ndarray, whole: np.ndarray) -> float:
+    """From the spread between the band's runs of tokens, but no less than that of so many independent tokens.
+
+    A short band has as few as two runs, whose means may agree by chance. Our pass may also be lucky throughout it, so
+    the spread of its tokens counts as no less than the whole text's, as its floor does.
+    """
+    band, whole = (np.minimum(each, _without_outliers(each).max()) for each in (band, whole))
+    return max(mean_of(band).error, float(max(band.std(ddof=1), whole.std(ddof=1)) / len(band) ** 0.5))
