@@ -19,7 +19,7 @@ from layerproof.stages.projections.job import LayerJob
 from layerproof.stages.projections.measurements import LayerResult
 from layerproof.stages.projections.runner import measure_or_explain
 from layerproof.tasks.cluster import holding_device, ray_runner
-from layerproof.tasks.runner import DaemonTaskRunner
+from layerproof.tasks.runner import NestedTaskRunner
 from layerproof.tasks.submission import uncached_task, will_retry, with_retries
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ def measure_in_tasks(jobs: Sequence[LayerJob], settings: Settings) -> list[Layer
         first_in_line(settings.device) if is_local else nullcontext(),  # so that the checkpoint's own faults show early
         # Ray is sent the parent task with its parameters. Ours hold the whole checkpoint, so it gets a bare one.
         parent.model_copy(update={"task": layer, "parameters": {}}),
-        DaemonTaskRunner(layers_at_once(settings)) if is_local else ray_runner(settings) as runner,
+        NestedTaskRunner(layers_at_once(settings)) if is_local else ray_runner(settings) as runner,
         _outside_transaction(),
         progress.track("projections", len(jobs)) as advance,
     ):

@@ -13,19 +13,25 @@ from typing import Any, Self
 
 from prefect.task_runners import ThreadPoolTaskRunner
 
-GRACE_SECONDS = 3.0  # for tasks to notice that the run has stopped, and to record their states
-
 
 class DaemonTaskRunner(ThreadPoolTaskRunner[Any]):
+    grace_seconds = 3.0  # for tasks to notice that the run has stopped, and to record their states
+
     def __enter__(self) -> Self:
         super().__enter__()
-        self._executor = _DaemonExecutor(self._max_workers)  # type: ignore[assignment]
+        self._executor = _DaemonExecutor(self._max_workers, self.grace_seconds)  # type: ignore[assignment]
         return self
 
 
+class NestedTaskRunner(DaemonTaskRunner):
+    """For the tasks that a task submits. It gives up on them early enough for that task to record its own state."""
+
+    grace_seconds = 1.0
+
+
 class _DaemonExecutor(Executor):
-    def __init__(self, max_threads: int) -> None:
-        self._max_threads = max_threads
+    def __init__(self, max_threads: int, grace_seconds: float) -> None:
+        self._max_threads, self._grace_seconds = max_threads, grace_seconds
         self._futures: list[Future[Any]] = []
         self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
 
@@ -42,7 +48,7 @@ class _DaemonExecutor(Executor):
         started = [future for future in self._futures if not future.cancel()]
         for _thread in self._futures[: self._max_threads]:
             self._queue.put(None)
-        wait(started, GRACE_SECONDS)
+        wait(started, self._grace_seconds)
 
     def _work(self) -> None:
         for future, call in iter(self._queue.get, None):

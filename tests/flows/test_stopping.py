@@ -20,8 +20,8 @@ SIGNALS = pytest.mark.parametrize("cause", [signal.SIGTERM, signal.SIGINT], ids=
 
 # `layerproof validate`, with one function replaced by one that leaves a mark and then runs an action.
 PLANTED = """
-import pathlib, pkgutil, sys, time
-from layerproof.cli.app import run
+import atexit, pathlib, pkgutil, sys, threading, time
+from layerproof.__main__ import main
 from layerproof.core.errors import TransientError
 
 def planted(*_, **__):
@@ -30,8 +30,12 @@ def planted(*_, **__):
 
 module, _, name = {target!r}.rpartition(".")
 setattr(pkgutil.resolve_name(module), name, planted)
-sys.exit(run(["validate", *sys.argv[1:]]))
+{setup}
+sys.argv.insert(1, "validate")
+main()
 """
+# Ends its task once Python has begun to exit, and holds the exit until that task has logged its state.
+OUTLAST_THE_COMMAND = "atexit.register(threading.current_thread().join, 60); threading.main_thread().join(); 1 / 0"
 
 
 @pytest.fixture
@@ -54,8 +58,23 @@ def stop(prefect_server, tmp_path):
         assert not (tmp_path / "out" / "report.json").exists()
         (flow_run,) = [found for found in prefect_server.read_flow_runs() if str(tmp_path) in str(found.parameters)]
         assert flow_run.state.is_crashed()
+        return flow_run
 
     return stop
+
+
+@pytest.fixture
+def stop_at(stop, tmp_path):
+    """Signals `validate` once it has called `target`, which runs `action` instead."""
+
+    def stop_at(target, action, cause, setup=""):
+        mark, config = tmp_path / "mark", tmp_path / "config.yaml"
+        config.write_text("flow: {retry_delay_seconds: 3600}")
+        program = PLANTED.format(mark=str(mark), action=action, setup=setup, target=f"layerproof.stages.{target}")
+        command = [sys.executable, "-c", program, CHECKPOINTS / "llama-ct", *QUICK, "--config", config]
+        return stop(command, cause, mark.exists)
+
+    return stop_at
 
 
 @pytest.mark.slow
@@ -86,15 +105,27 @@ def test_a_run_stops_in_a_stalled_download(stop, fake_hub, monkeypatch, cause):
         ("shard.run", "time.sleep(3600)", signal.SIGINT),  # as when another run holds the shards' lock
         ("shard.run", "raise TransientError", signal.SIGTERM),
         ("projections.runner.measure_layer", "raise TransientError", signal.SIGINT),
+        ("shard.run", OUTLAST_THE_COMMAND, signal.SIGINT),
     ],
-    ids=["blocked", "stage's retry", "layer's retry"],
+    ids=["blocked", "stage's retry", "layer's retry", "ends at exit"],
 )
-def test_a_run_stops_while_a_task_waits(stop, tmp_path, target, action, cause):
-    mark, config = tmp_path / "mark", tmp_path / "config.yaml"
-    config.write_text("flow: {retry_delay_seconds: 3600}")
-    program = PLANTED.format(mark=str(mark), action=action, target=f"layerproof.stages.{target}")
+def test_a_run_stops_while_a_task_waits(stop_at, target, action, cause):
+    stop_at(target, action, cause)
 
-    stop([sys.executable, "-c", program, CHECKPOINTS / "llama-ct", *QUICK, "--config", config], cause, mark.exists)
+
+@pytest.mark.slow
+def test_a_stage_records_its_state_though_its_layers_are_abandoned(stop_at, prefect_server):
+    from prefect.client.schemas.filters import FlowRunFilter
+
+    patient = "pkgutil.resolve_name('layerproof.tasks.runner.DaemonTaskRunner').grace_seconds = 60"  # a busy machine
+    run = stop_at("projections.runner.measure_layer", "raise TransientError", signal.SIGINT, setup=patient)
+
+    def projections():
+        tasks = prefect_server.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
+        return [task.state for task in tasks if task.name == "projections" and task.state and task.state.is_final()]
+
+    (state,) = until(projections)
+    assert state.name == "Incomplete"
 
 
 def test_ctrl_c_in_python_stops_the_sharding(validate, home, monkeypatch):
