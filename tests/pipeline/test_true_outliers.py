@@ -5,7 +5,6 @@ from safetensors.torch import load, save_file
 
 from layerproof.checkpoint.description import SINGLE_FILE
 from layerproof.pipeline.commands import check
-from layerproof.pipeline.results import MATCHES_SOURCE
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.settings import Settings
 from tests.support.checkpoints import CHECKPOINTS, copy_of
@@ -64,4 +63,4 @@ def test_too_large_a_scale_is_not_cleared_if_it_makes_block_scales_subnormal(tmp
     model.write()
     report = check(str(model.folder), Settings(device="cpu", source=str(source)))
     [outlier] = [finding for finding in report.findings if finding.rule == "scale-outlier"]
-    assert (report.verdict, outlier.message.endswith(MATCHES_SOURCE)) == (verdict, verdict == "pass")
+    assert (report.verdict, "does no harm" in outlier.message) == (verdict, verdict == "pass")

@@ -42,6 +42,20 @@ class NotChecked(Record, frozen=True):
     stage: Stage | None = None  # set when the report is assembled
 
 
+class Overruling(Record, frozen=True):
+    """A stage has seen for itself that what an earlier stage's rule suspects is no fault."""
+
+    rule: str
+    reason: str  # a sentence, which is added to the finding's message
+    severities: tuple[Severity, ...] = ("error",)
+    subjects: frozenset[str] | None = None  # those that it has seen, if not all
+
+    def covers(self, finding: Finding) -> bool:
+        if finding.rule != self.rule or finding.severity not in self.severities:
+            return False
+        return self.subjects is None or (bool(finding.subjects) and finding.subjects <= self.subjects)
+
+
 @dataclass(frozen=True)
 class Violation:
     """One tensor that breaks a rule. `detail` reads on from its name: "has 3 NaN block scales"."""

@@ -9,9 +9,6 @@ from layerproof.report.record import Outcome, StageResult, StageSummary, Status
 from layerproof.settings import Settings
 from layerproof.stages.context import Context
 
-OVERRULED = "The {} stage tried it and found no fault, which overrules this."
-MATCHES_SOURCE = "The decoded values match the source's, so the scale does no harm."
-
 
 class Results:
     """The results of a stage and of all before it. This is what passes from one stage to the next.
@@ -92,14 +89,8 @@ def _overruled(result: StageResult, stages: Mapping[Stage, StageResult]) -> Stag
 
 
 def _why_no_fault(finding: Finding, stages: Mapping[Stage, StageResult]) -> str | None:
-    """A stage overrules only a rule's errors: its warnings are about other engines, or layers that were not built."""
-    is_outlier = finding.rule == "scale-outlier" and finding.severity != "info"
-    for stage, other in stages.items():
-        if finding.severity == "error" and finding.rule in other.outcome.overrules:
-            return OVERRULED.format(stage)
-        if is_outlier and finding.subjects and finding.subjects <= other.outcome.true_to_source:
-            return MATCHES_SOURCE
-    return None
+    overrulings = (overruling for result in stages.values() for overruling in result.outcome.overrules)
+    return next((overruling.reason for overruling in overrulings if overruling.covers(finding)), None)
 
 
 def _status(findings: Iterable[Finding], unfinished: str | None) -> Status:

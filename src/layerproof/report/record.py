@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue, SerializeAsAny
 
-from layerproof.core.findings import Finding, NotChecked, Severity
+from layerproof.core.findings import Finding, NotChecked, Overruling, Severity
 from layerproof.core.identity import KernelIdentity, ModelIdentity
 from layerproof.core.records import NON_FINITE, Metrics, Record, Text, Tree
 from layerproof.core.stages import Stage
@@ -27,8 +27,7 @@ class Outcome(Record):
     not_checked: list[NotChecked] = []
     metrics: SerializeAsAny[Metrics] = Metrics()
     unfinished: Text | None = None  # why a part that applies could not be done
-    overrules: list[str] = []  # rules of earlier stages that stand in for what this one has seen for itself
-    true_to_source: frozenset[str] = frozenset()  # the quantised matrices whose size a plain source confirms
+    overrules: list[Overruling] = []
     kernels: dict[str, KernelIdentity] = {}  # by what each was used for
     projections: list[ProjectionRow] = []
     kernel_cases: list[KernelCase] = []

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.core.errors import CannotRunError
-from layerproof.core.findings import Finding, NotChecked
+from layerproof.core.findings import Finding, NotChecked, Overruling
 from layerproof.core.records import Metrics
 from layerproof.engines.vllm import VLLM
 from layerproof.report.record import Outcome
@@ -21,6 +21,7 @@ DEFAULT_TARGET = Target(engine=VLLM.name, gpu="h100")
 # The structure stage's stand-ins for what the loader decides. Its rules on values and on kernels' sizes are not here.
 ON_STRAYS = ["stray-tensor"]
 ON_LAYERS = ["engine-refuses", "exclusion-misread", "packed-layer-excluded", "plain-layer-declared-quantised"]
+OVERRULED = "The engine stage tried it and found no fault, which overrules this."
 
 
 class EngineMetrics(Metrics, frozen=True):
@@ -81,11 +82,14 @@ def ask(vllm: Vllm, checkpoint: Checkpoint | None, targets: Sequence[Target]) ->
     )
 
 
-def _overruled(findings: Collection[Finding]) -> list[str]:
-    """A dropped tensor stops no server, but it may be the scale of a layer that was built plain."""
+def _overruled(findings: Collection[Finding]) -> list[Overruling]:
+    """Only a rule's errors: its warnings are about other engines, or layers that were not built.
+
+    A dropped tensor stops no server, but it may be the scale of a layer that was built plain.
+    """
     if any(finding.severity == "error" for finding in findings):
         return []
-    return ON_STRAYS if findings else ON_STRAYS + ON_LAYERS
+    return [Overruling(rule=rule, reason=OVERRULED) for rule in (ON_STRAYS if findings else ON_STRAYS + ON_LAYERS)]
 
 
 def _vllm_targets(targets: Sequence[Target]) -> list[Target]:

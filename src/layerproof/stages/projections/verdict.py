@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from layerproof.checkpoint.recipe import Recipe
-from layerproof.core.findings import Finding, NotChecked, Rule, Severity, Violation
+from layerproof.core.findings import Finding, NotChecked, Overruling, Rule, Severity, Violation
 from layerproof.core.records import Metrics
 from layerproof.formats.weight import Format
 from layerproof.models.families import family_of
@@ -27,6 +27,7 @@ from layerproof.stages.projections.rules import (
     values,
     zeros,
 )
+from layerproof.stages.structure.quantisation.scales import SCALE_OUTLIER
 from layerproof.stages.structure.tensors.source_tensors import WRONG_SOURCE
 
 # Of a matrix's faults, those that say most come first. None stands for the others, such as those that the source shows.
@@ -85,7 +86,7 @@ def judge(plan: ProjectionsPlan, results: Sequence[LayerResult], settings: Setti
         not_checked=[*_not_compared(plan, measured), *_not_proved(measured, proved, faults), *skipped],
         metrics=_metrics(plan, measured, proved, results),
         unfinished=_unfinished(plan, by_module),
-        true_to_source=_true_to_source(measured, faults),
+        overrules=[_true_outliers(measured, faults)],
         kernels={"projections": identity} if identity else {},
         projections=list(_rows(measured, proved, faults)),
     )
@@ -106,9 +107,14 @@ def _one_error_each(faults: list[TensorFault], settings: Settings) -> list[Tenso
     return [fault for fault in faults if fault not in duplicates]
 
 
-def _true_to_source(measured: Measurements, faults: list[TensorFault]) -> frozenset[str]:
+def _true_outliers(measured: Measurements, faults: list[TensorFault]) -> Overruling:
     confirmed = frozenset(matrix.name for matrix, each in measured if _source_can_confirm(matrix, each))
-    return confirmed.difference(fault.tensor for fault in faults)
+    return Overruling(
+        rule=SCALE_OUTLIER.name,
+        reason="The decoded values match the source's, so the scale does no harm.",
+        severities=("error", "warning"),
+        subjects=confirmed.difference(fault.tensor for fault in faults),
+    )
 
 
 def _source_can_confirm(matrix: Matrix, measurement: Measurement) -> bool:
