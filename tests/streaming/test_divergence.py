@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 import torch
 
-from layerproof.streaming.divergence import Scores, measure_divergence, score_logits
+from layerproof.streaming.divergence import Scores, mean_of, measure_divergence, score_logits
 
 
 def divergence(source, logits, truth):
@@ -27,6 +28,17 @@ def test_tokens_that_repeat_their_neighbours_do_not_shrink_the_error():
     alike = divergence(*(rows.repeat_interleave(32, 0) for rows in (source, logits, truth)))
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (source, logits)))
     assert alike.mean_kl.error == pytest.approx(kl.std().item() / 32**0.5, rel=0.25)
+
+
+@pytest.mark.parametrize(("true_mean", "least", "most"), [(0, 0, 5), (1, 900, 1000)])
+def test_two_runs_that_agree_by_chance_do_not_make_a_mean_clear(true_mean, least, most):
+    texts = np.random.default_rng(0).normal(true_mean, size=(1000, 64))
+    assert least <= sum(each.value > 3 * each.error for each in map(mean_of, texts)) <= most
+
+
+def test_a_mean_of_tokens_that_repeat_their_neighbours_has_the_error_of_its_runs():
+    runs = np.random.default_rng(0).normal(size=32)
+    assert mean_of(runs.repeat(32)).error == pytest.approx(runs.std(ddof=1) / 32**0.5)
 
 
 @pytest.mark.parametrize(("logit", "agreement", "least_kl", "most_kl"), [(-30.0, 1, 0, 1e-4), (30.0, 0, 20, 40)])

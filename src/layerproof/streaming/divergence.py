@@ -81,10 +81,14 @@ def runs_of(values: np.ndarray) -> list[np.ndarray]:
 
 
 def mean_of(values: np.ndarray) -> Estimate:
-    """Of a figure for each token. Given the differences between two passes, its error is the paired one."""
+    """Of a figure for each token. Given the differences between two passes, its error is the paired one.
+
+    A few runs may agree by chance, so the error is no less than that of so many independent tokens.
+    """
     with np.errstate(all="ignore"):
-        means = [run.mean() for run in runs_of(values)]
-        return Estimate(float(values.mean()), float(np.std(means, ddof=1) / len(means) ** 0.5))
+        means = np.array([run.mean() for run in runs_of(values)])
+        error = max(each.std(ddof=1) / len(each) ** 0.5 for each in (means, values))
+        return Estimate(float(values.mean()), float(error))
 
 
 def measure_divergence(scores: Scores) -> Divergence:

@@ -131,10 +131,6 @@ def _mean(divergences: np.ndarray) -> float:
 
 
 def _standard_error(band: np.ndarray, whole: np.ndarray) -> float:
-    """From the spread between the band's runs of tokens, but no less than that of so many independent tokens.
-
-    A short band has as few as two runs, whose means may agree by chance. Our pass may also be lucky throughout it, so
-    the spread of its tokens counts as no less than the whole text's, as its floor does.
-    """
+    """Our pass may be lucky throughout a short band, so its tokens' spread counts as no less than the whole text's."""
     band, whole = (np.minimum(each, _without_outliers(each).max()) for each in (band, whole))
-    return max(mean_of(band).error, float(max(band.std(ddof=1), whole.std(ddof=1)) / len(band) ** 0.5))
+    return max(mean_of(band).error, float(whole.std(ddof=1)) / len(band) ** 0.5)
