@@ -73,8 +73,12 @@ def test_a_refused_artifact_does_not_cost_the_verdict(validate, monkeypatch):
 
 
 def test_progress_shows_while_the_run_is_going(validate, prefect_server, monkeypatch):
+    from prefect.client.schemas.filters import ArtifactFilter
+    from prefect.runtime import flow_run
+
     def halfway():
-        return [a.data for a in prefect_server.read_artifacts() if a.description == "counting: 1 of 4"]
+        own = prefect_server.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [flow_run.id]}))
+        return [artifact.data for artifact in own if artifact.description == "counting: 1 of 4"]
 
     def slow(*_):
         with progress.track("counting", 4) as advance:
