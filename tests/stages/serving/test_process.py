@@ -69,6 +69,17 @@ with started_server(Path({str(tmp_path)!r}), settings()):
 
 
 @pytest.mark.slow
+def test_a_process_that_began_since_the_guards_last_look_is_ended_too(tmp_path, monkeypatch):
+    (guard := tmp_path / "guard.py").write_text(
+        "import sys\nfrom layerproof.stages.serving import guard\nguard.POLL_SECONDS = 3600\nguard.guard(sys.argv[1:])"
+    )
+    monkeypatch.setattr("layerproof.stages.serving.process.GUARD", guard)
+    with started_server(tmp_path, settings(f"sleep 0.2\n{SERVER}")):
+        started = processes(tmp_path)
+    assert have_ended(started)
+
+
+@pytest.mark.slow
 def test_a_folders_name_stays_text_in_a_shell(tmp_path):
     (folder := tmp_path / "a b; touch planted; $(touch planted)").mkdir()
     with started_server(folder, settings(f"cd {tmp_path}\n{SERVER}")):

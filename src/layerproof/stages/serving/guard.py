@@ -25,9 +25,10 @@ def guard(command: list[str]) -> int:
     started = {psutil.Process(server.pid)}
     try:
         while server.poll() is None:
+            input_ended = select.select([sys.stdin], [], [], POLL_SECONDS)[0]
             with suppress(psutil.Error):  # noted as they appear, since some leave the group and outlive their parent
                 started.update(psutil.Process(server.pid).children(recursive=True))
-            if select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
+            if input_ended:
                 break
     finally:
         _signal_group(server.pid, signal.SIGTERM)
