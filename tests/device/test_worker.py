@@ -10,6 +10,7 @@ from layerproof.device.inventory import devices
 from layerproof.device.lease import lease
 from layerproof.device.worker import Worker, WorkerCrashedError, WorkerRaisedError, WorkerTimeoutError, spare_worker
 from tests.support import worker_calls as calls
+from tests.support.waiting import PATIENCE
 
 
 def test_an_exception_comes_back_and_the_worker_stays_warm():
@@ -21,14 +22,14 @@ def test_an_exception_comes_back_and_the_worker_stays_warm():
 
 
 @pytest.mark.parametrize(
-    ("call", "error", "words"),
-    [(calls.segfault, WorkerCrashedError, "SIGSEGV"), (calls.hang_in_c, WorkerTimeoutError, "within 3 s")],
+    ("call", "timeout", "error", "words"),
+    [(calls.segfault, PATIENCE, WorkerCrashedError, "SIGSEGV"), (calls.hang_in_c, 3, WorkerTimeoutError, "within 3 s")],
 )
-def test_a_crash_or_a_hang_costs_only_the_process(call, error, words):
+def test_a_crash_or_a_hang_costs_only_the_process(call, timeout, error, words):
     with lease("cpu") as worker:
         before = worker.call(calls.pid)
         with pytest.raises(error, match=words):
-            worker.call(call, timeout=3)
+            worker.call(call, timeout=timeout)
         assert not psutil.pid_exists(before)
         assert worker.call(calls.pid) != before
 
