@@ -15,6 +15,7 @@ from layerproof.device.lease import lease
 from layerproof.settings.sections import ServingSettings
 from layerproof.stages.serving.connection import KEY_VARIABLE
 from layerproof.stages.serving.process import started_server
+from tests.support.site import is_alive
 from tests.support.waiting import until
 
 # A wrapper, a child that leaves its process group as vLLM's workers may, and a server of the folder's files.
@@ -35,7 +36,7 @@ def processes(folder):
 
 
 def have_ended(started):
-    return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in started)
+    return not any(map(is_alive, started))
 
 
 @pytest.mark.slow
