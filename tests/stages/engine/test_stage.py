@@ -113,13 +113,13 @@ def test_it_is_given_headers_and_configs_but_no_weights_or_code(python_that, tmp
     [
         ("echo Segmentation fault; exit 139", {}, "Segmentation fault"),
         ("echo '{' > reply", {}, "gave no answer"),
-        ("sleep 600 & echo $! > {pid}; wait", {"timeout_seconds": 0.5}, "engine.timeout_seconds"),
-        (f"{sys.executable} -c '{HOLDS_200_MB}' & echo $! > {{pid}}; wait", {"memory_gb": 0.1}, "engine.memory_gb"),
+        ("sleep 600 & {note}; wait", {"timeout_seconds": 0.5}, "engine.timeout_seconds"),
+        (f"{sys.executable} -c '{HOLDS_200_MB}' & {{note}}; wait", {"memory_gb": 0.1}, "engine.memory_gb"),
     ],
 )
 def test_a_script_that_fails_leaves_the_run_incomplete(python_that, tmp_path, script, limits, cause):
     pid = tmp_path / "pid"
-    python = python_that(script.replace("{pid}", str(pid)))
+    python = python_that(script.replace("{note}", f"echo $! > new; mv new {pid}"))  # it may be killed at any step
     report = inspect(str(MODEL), Settings(engine={"python": python, **limits}))
     assert (report.verdict, rules(report)) == ("incomplete", {})
     assert cause in report.stage("engine").reason
