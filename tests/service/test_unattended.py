@@ -72,6 +72,14 @@ def write_watch_list(site, nightly):
     (site.folder / "watch.yaml").write_text(yaml.safe_dump(watch_list))
 
 
+def pause_the_nightly_kernel_check(site):
+    """At its hour it would hang in our kernel, and hold the deployment's only slot."""
+    deployment = site.deployment("check-kernels")
+    [nightly] = deployment["schedules"]
+    address = f"/deployments/{deployment['id']}/schedules/{nightly['id']}"
+    site.api.patch(address, json={"active": False}).raise_for_status()
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder, hub = tmp_path_factory.mktemp("site"), FakeHub()
@@ -89,6 +97,7 @@ def site(tmp_path_factory):
         site.run("layerproof", "validate", drop(folder / "embedded"), "--stages", "structure", PREFECT_API_URL="")
         site.up = site.start("layerproof", "up", "--port", site.port, *UP_FLAGS, PREFECT_API_URL="")
         site.greeting = read_until(site.up, "Ctrl-C")
+        pause_the_nightly_kernel_check(site)
         yield site
 
 
