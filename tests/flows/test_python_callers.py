@@ -8,7 +8,7 @@ import pytest
 from layerproof.core.errors import CannotRunError, LayerproofError
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.flow_runs import processes_of, recorded, start
-from tests.support.site import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 MODEL, SETTINGS = str(CHECKPOINTS / "llama-ct"), {"stages": "structure"}

@@ -12,7 +12,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from layerproof.cli.app import run
 from layerproof.service.verdicts import errors_of, exit_code
 from tests.support.checkpoints import CHECKPOINTS, copy_of
-from tests.support.site import free_port
+from tests.support.ports import free_port
 
 MODEL = str(CHECKPOINTS / "llama-ct")
 

@@ -11,7 +11,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.fake_hub import files_in
+from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 
@@ -89,7 +89,7 @@ def s3_server(tmp_path_factory):
     ]
     (folder / "identities.json").write_text(json.dumps({"identities": identities}))
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    ports = {name: free_port() for name in names}
     options = ports | {
         "dir": folder,
         "ip": "127.0.0.1",
@@ -131,11 +131,6 @@ def s3_proxy(s3, s3_server, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         yield proxy
         proxy.shutdown()
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def _takes_writes(server):

@@ -23,7 +23,7 @@ from layerproof.checkpoint.opening import open_folder
 from layerproof.models.rope import rope_tables
 from layerproof.selftest.fixture import End, Fixture
 from layerproof.stages.serving.process import GUARD
-from tests.support.s3 import free_ports
+from tests.support.ports import free_port
 from tests.support.waiting import patiently_until
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ NEEDS_VLLM = [
 @contextlib.contextmanager
 def served(model, *flags, card="h100"):
     """Yields the server's URL. An h100 decodes NVFP4 weights only; a b200 quantises activations too."""
-    (port,) = free_ports(1)
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-P", GUARD, SERVE, VLLM, model, "--port", str(port), *flags]
     with tempfile.TemporaryDirectory(prefix="vllm-") as scratch:

@@ -21,7 +21,7 @@ from layerproof.stages.serving.connection import KEY_VARIABLE, Connection, is_th
 from layerproof.stages.serving.prompts import Corpus
 from layerproof.stages.serving.questions import ask
 from tests.support.checkpoints import CHECKPOINTS
-from tests.support.s3 import free_ports
+from tests.support.ports import free_port
 from tests.support.stand_in_server import REPLIES, StandIn, recorded
 
 KEY = 'sk-must"not-leak'
@@ -162,7 +162,7 @@ def test_a_slow_server_is_given_up_on():
 
 def test_a_server_that_is_down_or_busy_is_worth_another_try(tmp_path):
     with (
-        Connection(f"http://127.0.0.1:{free_ports(1)[0]}", 60) as down,
+        Connection(f"http://127.0.0.1:{free_port()}", 60) as down,
         pytest.raises(TransientError, match="no server"),
     ):
         down.json("/v1/models")
