@@ -162,10 +162,17 @@ def supervised(site, word):
     return process
 
 
+def listened_on(process):
+    try:
+        return [each.laddr for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+    except psutil.NoSuchProcess:  # it has ended since it was listed
+        return []
+
+
 def test_up_serves_the_ui_on_loopback_and_shows_earlier_embedded_runs(site):
     assert f"Prefect UI: {site.url}\n" in site.greeting
     assert "<html" in httpx.get(site.url, trust_env=False, follow_redirects=True).text
-    listening = [c.laddr for p in site.processes() for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    listening = [address for process in site.processes() for address in listened_on(process)]
     assert ("127.0.0.1", site.port) in listening
     assert {address.ip for address in listening} == {"127.0.0.1"}
     assert [run["state_name"] for run in site.validations(site.folder / "embedded")] == ["Completed"]
