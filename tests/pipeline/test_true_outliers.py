@@ -12,6 +12,7 @@ from tests.support.checkpoints import CHECKPOINTS, copy_of
 pytestmark = pytest.mark.slow
 
 DOWN, OUT = "model.layers.1.mlp.down_proj", "model.layers.1.self_attn.o_proj"
+MATCHES_SOURCE = "The decoded values match the source's, so the scale does no harm."
 
 
 def with_an_outlier(folder, factor=1024, name="llama-modelopt"):
@@ -63,4 +64,4 @@ def test_too_large_a_scale_is_not_cleared_if_it_makes_block_scales_subnormal(tmp
     model.write()
     report = check(str(model.folder), Settings(device="cpu", source=str(source)))
     [outlier] = [finding for finding in report.findings if finding.rule == "scale-outlier"]
-    assert (report.verdict, "does no harm" in outlier.message) == (verdict, verdict == "pass")
+    assert (report.verdict, outlier.message.endswith(MATCHES_SOURCE)) == (verdict, verdict == "pass")
