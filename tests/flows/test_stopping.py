@@ -56,7 +56,8 @@ def stop(prefect_server, tmp_path):
         assert run.returncode in (-cause, 128 + cause), errors
         assert "Traceback" not in errors
         assert not (tmp_path / "out" / "report.json").exists()
-        (flow_run,) = [found for found in prefect_server.read_flow_runs() if str(tmp_path) in str(found.parameters)]
+        latest = prefect_server.read_flow_runs(sort="START_TIME_DESC")  # the server gives 200 at most
+        (flow_run,) = [found for found in latest if str(tmp_path) in str(found.parameters)]
         assert flow_run.state.is_crashed()
         return flow_run
 
