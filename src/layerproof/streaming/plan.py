@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -18,7 +18,7 @@ from layerproof.formats.dialects import quantization_config, read_declaration
 from layerproof.formats.patterns import BadPatternError
 from layerproof.formats.weight import Format, Weight
 from layerproof.models.mistral import ordered_as
-from layerproof.models.names import SYNONYMS, module_of, role_of
+from layerproof.models.names import SYNONYMS, module_of, role_of, with_expert
 from layerproof.streaming.binding import Binding, Conversion, Part, Stacking
 from layerproof.streaming.skeleton import (
     CannotStreamError,
@@ -33,6 +33,7 @@ from layerproof.streaming.skeleton import (
 
 MISSING = "is not in the checkpoint"
 _ONE_OF_A_STACK = "*"  # a part's pattern where no converter of transformers' takes it
+_order_of_word = lru_cache(maxsize=4096)(dot_natural_key)
 
 
 @dataclass
@@ -99,7 +100,7 @@ def make_plan(
         else:
             plan.unused.append(weight)
     for target, its_parts in parts.items():
-        for binding in names.bindings(target, sorted(its_parts, key=lambda part: dot_natural_key(part.key))):
+        for binding in names.bindings(target, sorted(its_parts, key=_loading_order)):
             plan.bindings[binding.target] = binding
             if fault := _fault(binding):
                 plan.faults[binding.parts[0].weight.name if len(binding.parts) == 1 else binding.target] = fault
@@ -126,6 +127,11 @@ def runnable_plan(
     return plan
 
 
+def _loading_order(part: Part) -> list[object]:
+    """The order in which transformers takes a tensor's parts."""
+    return list(map(_order_of_word, part.key.split(".")))
+
+
 def _rotates_at_run_time(checkpoint: Checkpoint) -> bool:
     table = quantization_config(checkpoint.config)
     with contextlib.suppress(BadDeclarationError, BadPatternError):
@@ -142,12 +148,12 @@ class _NameMapper:
         transforms = get_model_conversion_mapping(model)
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self._shared_target = cache(self._target_of_all_experts)
 
     def place(self, weight: Weight) -> tuple[str, Part] | None:
         """The model's tensor that a weight goes into."""
-        prefix = self.model.base_model_prefix
         for key in self._candidate_names(weight):
-            target, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.wanted)
+            target, pattern = self._shared_target(with_expert(key, 0)) or self._target(key)
             if target not in self.wanted and key in self.wanted:
                 target, pattern = key, None
             if target in self.wanted:
@@ -175,6 +181,15 @@ class _NameMapper:
         for name in (target.replace(first, pattern) for pattern in converter.target_patterns):
             if name in self.wanted:
                 yield replace(binding, target=name, like=self.wanted[name])
+
+    def _target(self, key: str) -> tuple[str, str | None]:
+        """With the pattern of the converter that takes it."""
+        return rename_source_key(key, self._renamings, self._converters, self.model.base_model_prefix, self.wanted)
+
+    def _target_of_all_experts(self, first: str) -> tuple[str, str | None] | None:
+        """If expert 1 goes where expert 0 does, that is a stack, and the others need not be asked about."""
+        target = self._target(first)
+        return target if target == self._target(with_expert(first, 1)) else None
 
     def _stack_of(self, weight: Weight) -> str | None:
         """For one expert's matrix or bias, the stack that has its place, if the model says how that is laid out."""
@@ -204,9 +219,10 @@ def _fault(binding: Binding) -> str | None:
             return defect if len(binding.parts) == 1 else f"takes {part.weight.name}, which {defect}"
     if binding.conversion is None and len(binding.parts) > 1:
         return f"is stored twice, as {' and '.join(part.weight.name for part in binding.parts)}"
-    numbers = {role_of(part.weight.name).expert for part in binding.parts} - {None}
-    if len(numbers) > 1 and (lacking := [n for n in range(len(numbers)) if n not in numbers]):
-        return f"lacks expert {lacking[0]}"
+    if not binding.experts:
+        numbers = {role_of(part.weight.name).expert for part in binding.parts} - {None}
+        if len(numbers) > 1 and (lacking := [n for n in range(len(numbers)) if n not in numbers]):
+            return f"lacks expert {lacking[0]}"
     try:
         shape = binding.made_shape()
     except (RuntimeError, ValueError, KeyError) as error:

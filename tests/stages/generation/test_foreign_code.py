@@ -11,7 +11,7 @@ from layerproof.stages.generation.check import evaluate_generation
 from layerproof.stages.generation.loading import reason_to_refuse
 from layerproof.stages.shard import shard
 from tests.support.checkpoints import CHECKPOINTS, copy_of
-from tests.support.streaming import quality_of, reconfigure, short_settings
+from tests.support.streaming import quality_of, reconfigure, rewrite, short_settings
 
 CODE = """
 from pathlib import Path
@@ -27,6 +27,31 @@ class OwnForCausalLM(LlamaForCausalLM):
 
 class OwnTokenizer(PreTrainedTokenizerFast):
     pass
+"""
+# As in DeepSeek's own code, where transformers' classes hold stacks.
+EXPERTS_AS_MODULES = """
+from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class Mixture(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.experts = nn.ModuleList(LlamaMLP(config) for _ in range(3))
+
+    def forward(self, hidden):
+        return sum(expert(hidden) for expert in self.experts)
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp = Mixture(config)
 """
 MODEL = {"auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}}
 TOKENIZER = {"auto_map": {"AutoTokenizer": [None, "own.OwnTokenizer"]}}
@@ -92,3 +117,15 @@ def test_the_flag_lets_the_code_run(folder, mark):
     reconfigure(folder, model_type="own", architectures=["OwnForCausalLM"], **MODEL)
     assert generation_with_code_at_hand(folder, trust_remote_code=True).metrics.max_logit_difference == 0
     assert mark.exists()
+
+
+def test_experts_that_are_modules_each_get_their_own_weights(folder):
+    def split(tensors):
+        for name in [name for name in tensors if ".mlp." in name]:
+            weight = tensors.pop(name)
+            tensors |= {name.replace(".mlp.", f".mlp.experts.{n}."): weight / (n + 1) for n in range(3)}
+
+    (folder / "own.py").write_text(EXPERTS_AS_MODULES)
+    reconfigure(rewrite(folder, split), model_type="own", architectures=["OwnForCausalLM"], **MODEL)
+    outcome = generation_with_code_at_hand(folder, trust_remote_code=True)
+    assert (outcome.findings, outcome.metrics.max_logit_difference) == ([], 0)
