@@ -26,7 +26,7 @@ def test_a_process_that_will_not_end_is_killed_with_its_children(tmp_path, monke
     monkeypatch.setattr(supervisor, "GRACE_SECONDS", 0.1)
     with shell("trap '' TERM; sleep 600 & echo $$ $!; wait", tmp_path) as script:
         processes = announced(script.log)
-    until(lambda: not any(map(is_alive, processes)))
+    assert not any(map(is_alive, processes))
 
 
 def test_a_dead_process_is_started_again_and_its_orphans_are_not_forgotten(tmp_path):
@@ -37,7 +37,7 @@ def test_a_dead_process_is_started_again_and_its_orphans_are_not_forgotten(tmp_p
         until(script.revive)
         until(lambda: len(script.log.read_text().split()) == 4)
         assert is_alive(child)
-    until(lambda: not is_alive(child))
+    assert not is_alive(child)
 
 
 def test_one_that_keeps_dying_is_reported_with_its_last_words(tmp_path):

@@ -14,6 +14,7 @@ import psutil
 from layerproof.core.errors import CannotRunError
 
 GRACE_SECONDS = 20.0  # between asking a process to end and killing it
+KILLED_SECONDS = 5.0  # for a killed process to give back its ports and its GPU memory
 # A process that dies this often within this time has a fault that another start will not mend.
 MAX_DEATHS, DEATHS_WITHIN_SECONDS = 4, 120.0
 TAIL_BYTES = 4000
@@ -47,6 +48,7 @@ class Supervised:
             for process in self._descendants:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
+            psutil.wait_procs(self._descendants, KILLED_SECONDS)
 
     def require_running(self) -> None:
         if self._process.poll() is not None:
