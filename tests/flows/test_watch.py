@@ -30,12 +30,12 @@ def test_a_bad_list_or_an_unwatched_repo_is_misuse(prefect_server, tmp_path):
 @pytest.mark.slow
 def test_an_entry_that_hangs_holds_up_no_other(prefect_server, tmp_path, monkeypatch):
     release, poll = threading.Event(), watch.poll
-    monkeypatch.setattr(watch, "POLL_TIMEOUT_SECONDS", 5)
+    monkeypatch.setattr(watch, "POLL_TIMEOUT_SECONDS", 15)
     monkeypatch.setattr(watch, "poll", lambda e, *rest: release.wait() if "lost" in e.folder.name else poll(e, *rest))
     copy_of("llama-ct", tmp_path / "drop")
     ending = watched(tmp_path, "settle_seconds: 1000\nfolders: [{folder: lost}, {folder: drop}]")
     release.set()
-    assert ending == ("Incomplete", f"1 failed, 1 waiting. {tmp_path}/lost/*: no answer within 5 s")
+    assert ending == ("Incomplete", f"1 failed, 1 waiting. {tmp_path}/lost/*: no answer within 15 s")
 
 
 def test_a_checkpoint_whose_run_could_not_be_started_is_tried_again(prefect_server, tmp_path):

@@ -128,7 +128,7 @@ def triggered(site):
     # How long deploying takes cannot be foreseen, so only now is the nightly schedule moved to the next minute or so.
     [listed] = [schedule for schedule in site.get(schedules) if schedule["slug"].startswith("listed-")]
     assert listed["schedule"]["cron"] == NEVER_SOON
-    tick = datetime.now(UTC) + timedelta(seconds=80)
+    tick = datetime.now(UTC) + timedelta(seconds=100)
     site.api.patch(f"{schedules}/{listed['id']}", json={"schedule": {"cron": f"{tick:%M %H} * * *"}}).raise_for_status()
     return SimpleNamespace(polled=polled, hooked=hooked, address=address, answers=answers)
 

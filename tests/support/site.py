@@ -23,6 +23,16 @@ def is_alive(process):
         return False
 
 
+def children_running(word):
+    """The descendants of this process with that word in their commands. Others may be ending."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if word in child.cmdline():
+                found.append(child)
+    return found
+
+
 class _Patient(httpx.HTTPTransport):
     """The server answers 503 while SQLite is locked. Prefect's own client asks again too."""
 

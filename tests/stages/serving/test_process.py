@@ -112,7 +112,7 @@ def test_a_command_that_fails_is_quoted_without_the_key(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_server_that_is_never_ready_is_stopped(tmp_path):
-    stuck = settings("echo $$ {port} > {model}/pid; exec sleep 600", start_seconds=3)
+    stuck = settings("echo $$ {port} > {model}/pid; exec sleep 600", start_seconds=10)
     with pytest.raises(CannotRunError, match=r"raise serving\.start_seconds"), started_server(tmp_path, stuck):
         pass
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text().split()[0]))

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import psutil
 import pytest
 
 from layerproof.checkpoint.opening import open_folder
@@ -15,6 +14,7 @@ from layerproof.stages.context import Context
 from layerproof.stages.serving.clients.vllm import VllmClient
 from layerproof.stages.serving.connection import KEY_VARIABLE
 from tests.support.checkpoints import CHECKPOINTS, copy_of
+from tests.support.site import children_running
 from tests.support.streaming import reconfigure
 from tests.support.vllm import NEEDS_VLLM, SERVE, VLLM, served, with_unshared_scales, with_yarn
 
@@ -133,4 +133,4 @@ def test_a_command_serves_a_mixture_of_experts_and_is_stopped():
     model, command = CHECKPOINTS / "qwen3-moe-modelopt", [str(SERVE), str(VLLM), "{model}", "--port", "{port}"]
     outcome = checked(model, None, serving={"command": command})
     assert (outcome.findings, outcome.unfinished, outcome.metrics.server) == ([], None, "vLLM 0.35.0")
-    assert not any(str(model) in child.cmdline() for child in psutil.Process().children(recursive=True))
+    assert children_running(str(model)) == []
