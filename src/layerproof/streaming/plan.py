@@ -128,7 +128,7 @@ def runnable_plan(
 
 
 def _loading_order(part: Part) -> list[object]:
-    """The order in which transformers takes a tensor's parts."""
+    """The order in which transformers takes a tensor's parts. Unlike `natural_order`, shard_2 precedes shard_11."""
     return list(map(_order_of_word, part.key.split(".")))
 
 
@@ -219,10 +219,9 @@ def _fault(binding: Binding) -> str | None:
             return defect if len(binding.parts) == 1 else f"takes {part.weight.name}, which {defect}"
     if binding.conversion is None and len(binding.parts) > 1:
         return f"is stored twice, as {' and '.join(part.weight.name for part in binding.parts)}"
-    if not binding.experts:
-        numbers = {role_of(part.weight.name).expert for part in binding.parts} - {None}
-        if len(numbers) > 1 and (lacking := [n for n in range(len(numbers)) if n not in numbers]):
-            return f"lacks expert {lacking[0]}"
+    numbers = {role_of(part.weight.name).expert for part in binding.parts} - {None}
+    if len(numbers) > 1 and (lacking := [n for n in range(len(numbers)) if n not in numbers]):
+        return f"lacks expert {lacking[0]}"
     try:
         shape = binding.made_shape()
     except (RuntimeError, ValueError, KeyError) as error:
