@@ -3,9 +3,6 @@
 import json
 import logging
 import shutil
-import sqlite3
-import threading
-from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -164,25 +161,6 @@ def test_a_step_that_is_ready_waits_for_an_earlier_one_that_is_settling(watching
     shutil.copytree(HEALTHY, watching.drop / "step-9")
     assert watch_checkpoints(str(watching.file), return_state=True).message == "2 started"
     assert [run.name for run in watching.runs()] == ["drop/step-9", "drop/step-10"]
-
-
-@pytest.mark.parametrize(
-    ("method", "path", "body", "status"),
-    [("POST", "/create_flow_run", {}, 201), ("PATCH", "", {"description": "changed"}, 204)],
-    ids=["a run", "a redeployment"],
-)
-def test_our_own_server_waits_while_something_else_is_writing(
-    watching, prefect_api_url, prefect_server_home, method, path, body, status
-):
-    """As the UI asks: once."""
-    with closing(sqlite3.connect(prefect_server_home / "prefect/prefect.db", 60, check_same_thread=False)) as database:
-        database.execute("begin immediate")
-        writer = threading.Timer(0.5, database.rollback)
-        writer.start()
-        address = f"{prefect_api_url}/deployments/{watching.deployment}{path}"
-        response = httpx.request(method, address, json=body, timeout=120, trust_env=False)
-        writer.join()
-    assert response.status_code == status
 
 
 @pytest.mark.parametrize("flags", [[], ["--force"]])

@@ -33,21 +33,11 @@ def children_running(word):
     return found
 
 
-class _Patient(httpx.HTTPTransport):
-    """The server answers 503 while SQLite is locked. Prefect's own client asks again too."""
-
-    def handle_request(self, request):
-        while (response := super().handle_request(request)).status_code == 503:
-            response.close()
-            time.sleep(0.5)
-        return response
-
-
 class Site:
     def __init__(self, folder, **variables):
         self.folder, self.port = folder, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.api = httpx.Client(base_url=f"{self.url}/api", timeout=120, trust_env=False, transport=_Patient())
+        self.api = httpx.Client(base_url=f"{self.url}/api", timeout=120, trust_env=False)
         self.environment = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("PREFECT_", "LAYERPROOF_"))},
             "LAYERPROOF_HOME": str(folder / "home"),

@@ -24,9 +24,10 @@ def serve(listener: socket.socket) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    from layerproof.service.sqlite_writes import waiting_for_locks
+    from layerproof.service.sqlite_writes import wait_for_write_locks
 
-    api = waiting_for_locks(create_app(ephemeral=True, final=True))
+    wait_for_write_locks()
+    api = create_app(ephemeral=True, final=True)
     gc.freeze()
     gc.enable()
 

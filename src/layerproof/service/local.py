@@ -31,7 +31,6 @@ from layerproof.store.home import area, home
 
 log = logging.getLogger(__name__)
 
-BUSY_PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0)  # the server answers 503 while SQLite is locked
 # Any other Prefect setting of the shell is about some other server.
 INHERITED_SETTINGS = ("PREFECT_WORKER_", "PREFECT_LOGGING_", "PREFECT_SERVER_SERVICES_")
 PATH_VARIABLES = (WORKER_CONFIG, WATCH_LIST_VARIABLE)
@@ -145,9 +144,4 @@ def _crash_orphaned_runs(api_url: str) -> None:
 
 
 def _post(url: str, body: dict[str, Any]) -> Any:
-    for pause in BUSY_PAUSES:
-        response = httpx.post(url, json=body, timeout=30, trust_env=False)
-        if response.status_code != httpx.codes.SERVICE_UNAVAILABLE:
-            break
-        time.sleep(pause)
-    return response.raise_for_status().json()
+    return httpx.post(url, json=body, timeout=30, trust_env=False).raise_for_status().json()

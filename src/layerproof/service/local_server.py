@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from layerproof.service.definitions import LOOPBACK
 from layerproof.service.server import REPORTS_PATH
-from layerproof.service.sqlite_writes import waiting_for_locks
+from layerproof.service.sqlite_writes import wait_for_write_locks
 from layerproof.store.home import area
 
 REPORT = re.compile(rf"{REPORTS_PATH}/([\w-]{{1,255}}/[\w-]{{1,255}}/report\.html)", re.ASCII)
@@ -30,8 +30,9 @@ def with_reports(app: ASGIApp) -> ASGIApp:
 
 
 if __name__ == "__main__":
+    wait_for_write_locks()
     uvicorn.run(
-        with_reports(waiting_for_locks(create_app(final=True))),
+        with_reports(create_app(final=True)),
         host=LOOPBACK,
         port=int(sys.argv[1]),
         timeout_keep_alive=get_current_settings().server.api.keepalive_timeout,

@@ -1,33 +1,20 @@
-"""Makes the start of a run, and a redeployment, wait for SQLite's write lock, in the servers that layerproof starts.
+"""Makes every transaction wait for SQLite's write lock, in the servers that layerproof starts.
 
-Prefect reads the deployment and then writes, in one deferred transaction. SQLite fails such a transaction at
-once if anything else has written meanwhile, and the user sees a 503. An immediate one waits for its turn.
+Most of Prefect's transactions are deferred, and read before they write. SQLite fails such a one at once if anything
+else has written meanwhile. The server then answers 503, and a worker or an automation that gets six of those gives
+up its run. An immediate transaction waits for its turn. Plain reads open no transaction, and do not wait.
 """
 
-import re
-from contextvars import ContextVar
 from typing import Any
 
 from prefect.server.database.configurations import AioSqliteConfiguration
-from starlette.types import ASGIApp, Receive, Scope, Send
-
-READS_THEN_WRITES = re.compile(
-    r"POST /api/(flows/|flow_runs/|deployments/[\w-]+/create_flow_run)|PATCH /api/deployments/[\w-]+"
-)
-
-_will_write = ContextVar("will_write", default=False)
 
 
-def waiting_for_locks(app: ASGIApp) -> ASGIApp:
+def wait_for_write_locks() -> None:
     """Call once in a process: it changes Prefect's class."""
     begin = AioSqliteConfiguration.begin_transaction
 
-    def begin_transaction(self: AioSqliteConfiguration, session: Any, with_for_update: bool = False) -> Any:
-        return begin(self, session, with_for_update or _will_write.get())
+    def begin_immediate(self: AioSqliteConfiguration, session: Any, with_for_update: bool = False) -> Any:
+        return begin(self, session, with_for_update=True)
 
-    async def noting_writes(scope: Scope, receive: Receive, send: Send) -> None:
-        _will_write.set(READS_THEN_WRITES.fullmatch(f"{scope.get('method')} {scope.get('path')}") is not None)
-        await app(scope, receive, send)
-
-    AioSqliteConfiguration.begin_transaction = begin_transaction  # type: ignore[method-assign]
-    return noting_writes
+    AioSqliteConfiguration.begin_transaction = begin_immediate  # type: ignore[method-assign]
