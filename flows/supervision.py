@@ -17,6 +17,7 @@ from prefect.states import Cancelled, Completed, Failed, State
 
 from layerproof.core.errors import CannotRunError, LayerproofError, UsageError, reason_for
 from layerproof.core.gc_pause import infrequent_gc
+from layerproof.flows.interrupts import unmasking_interrupts
 from layerproof.flows.paths import refuse_relative_paths, with_advice
 from layerproof.flows.trust import on_this_worker
 from layerproof.pipeline.preflight import preflight
@@ -123,7 +124,7 @@ def _run(graph: Callable[..., RunResult], parameters: dict[str, Any]) -> State[A
         preflight(settings)
         # A Ray worker on this machine would wait for ever for a GPU that the run kept after a kernel stage.
         keep_warm = settings.flow.ray_address is None
-        with warming_up(settings.stages), progress_artifact(), run_scope(keep_warm=keep_warm):
+        with unmasking_interrupts(), warming_up(settings.stages), progress_artifact(), run_scope(keep_warm=keep_warm):
             state = _state_of(graph(**parameters | {"settings": settings}))
     except UsageError as error:
         misuse = with_advice(error, parameters) if deployed else error

@@ -152,6 +152,31 @@ def test_ctrl_c_in_python_stops_the_sharding(validate, home, monkeypatch):
     assert not list(home.rglob("report.json"))
 
 
+def test_ctrl_c_inside_a_lock_is_not_taken_for_a_fault(validate, monkeypatch):
+    class Interrupted(threading.Condition):
+        def wait(self):  # as Python's own does, if Ctrl-C comes just after it has let go of the lock
+            self.release()
+            raise KeyboardInterrupt
+
+    def wait(*_):
+        with (condition := Interrupted()):
+            condition.wait()
+
+    monkeypatch.setattr("layerproof.flows.validate.fetch", wait)
+    with pytest.raises(KeyboardInterrupt):
+        validate(CHECKPOINTS / "llama-ct", stages="structure")
+
+
+def test_a_fault_is_not_taken_for_the_ctrl_c_that_its_caller_is_handling(validate, monkeypatch):
+    monkeypatch.setattr("layerproof.flows.validate.fetch", lambda _: threading.Lock().release())
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        run = validate(CHECKPOINTS / "llama-ct", stages="structure")
+
+    assert (run.state.name, run.state.message) == ("Incomplete", "RuntimeError: release unlocked lock")
+
+
 def test_a_cancelled_run_that_gets_a_bare_sigterm_ends_as_cancelled(deployed, prefect_server, monkeypatch):
     """A worker sends that when the run is too busy to acknowledge the cancellation within a second."""
     from prefect.runtime import flow_run
