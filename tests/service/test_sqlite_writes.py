@@ -10,11 +10,11 @@ import pytest
 
 # Each of these reads and then writes.
 WRITES = {
-    "a run": ("POST", "deployments/{deployment}/create_flow_run", {}),
-    "a redeployment": ("PATCH", "deployments/{deployment}", {"description": "changed"}),
-    "a schedule": ("POST", "deployments/{deployment}/schedules", [{"schedule": {"cron": "0 0 29 2 *"}}]),
-    "a worker's labels": ("PATCH", "flow_runs/{run}/labels", {"prefect.worker.name": "gpu"}),
-    "a deleted run": ("DELETE", "flow_runs/{run}", None),
+    "a run": ("POST", "deployments/{deployment}/create_flow_run", {}, 201),
+    "a redeployment": ("PATCH", "deployments/{deployment}", {"description": "changed"}, 204),
+    "a schedule": ("POST", "deployments/{deployment}/schedules", [{"schedule": {"cron": "0 0 29 2 *"}}], 201),
+    "a worker's labels": ("PATCH", "flow_runs/{run}/labels", {"prefect.worker.name": "gpu"}, 204),
+    "a deleted run": ("DELETE", "flow_runs/{run}", None, 204),
 }
 
 
@@ -39,11 +39,12 @@ def writer(ask, prefect_server_home):
 
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_waits_for_its_turn(ask, writer, write):
+    *request, status = WRITES[write]
     release = threading.Timer(0.5, writer.rollback)
     release.start()
-    response = ask(*WRITES[write])
+    response = ask(*request)
     release.join()
-    assert response.is_success, response.text
+    assert response.status_code == status, response.text
 
 
 def test_a_read_does_not_wait(ask, writer):
