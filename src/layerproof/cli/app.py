@@ -100,5 +100,5 @@ def main() -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
     with infrequent_gc():
         code = run()
-    gc.freeze()  # or Python would look through all that the run made, on its way out
+        gc.freeze()  # or Python would look through all that the run made, on its way out
     sys.exit(code)
