@@ -140,8 +140,11 @@ def test_a_batch_is_one_read_and_the_routing_only_steers_it(folder, experts_read
 
 def test_the_full_load_reads_small_experts_together_and_each_once(folder, experts_read, monkeypatch):
     monkeypatch.setattr(reference, "READ_BYTES", 12 * (32 * 64 * 9 // 16 + 4))
-    reference.load_reference(make_plan(open_folder(folder), False), CPU, reference.Placement.FULL)
+    plan = make_plan(open_folder(folder), False)
+    model = reference.load_reference(plan, CPU, reference.Placement.FULL)
     assert experts_read == [list(range(12)), list(range(12, EXPERTS))] * 3
+    one_by_one = plan.bindings[STACK].make_reference(Reader(CPU).read(plan.bindings[STACK].tensors))
+    assert torch.equal(model.get_parameter(STACK), one_by_one)
 
 
 def test_one_expert_of_another_shape_is_a_fault(tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from layerproof.formats.nvfp4.codec import Packed
+from layerproof.formats.nvfp4.codec import Packed, decode_many
 from layerproof.formats.nvfp4.format import BLOCK, TILE_ROWS
 from layerproof.formats.nvfp4.swizzle import unswizzle
 from layerproof.formats.weight import Format, Weight
@@ -55,14 +55,23 @@ def dense(weight: Weight, loaded: Loaded, dtype: torch.dtype = torch.float32, *,
 
 def dense_together(weights: Sequence[Weight], loaded: Loaded, dtype: torch.dtype) -> torch.Tensor | None:
     """NVFP4 matrices of one shape as [matrices, N, K], from one launch of the Triton kernel. None for any others."""
-    shapes = {weight.data.shape if weight.data and _is_bare_nvfp4(weight) else None for weight in weights}
-    if len(shapes) > 1 or None in shapes or not can_use_triton(loaded.buffer.device):
+    if not (_are_alike(weights) and can_use_triton(loaded.buffer.device)):
         return None
     from layerproof.formats.nvfp4 import triton_kernels  # Triton is not installed beside every CPU build of torch
 
     places = [loaded.places[tensor] for weight in weights for tensor in (weight.data, weight.scales) if tensor]
     global_scales = [global_multiplier(weight, loaded) for weight in weights]
     return triton_kernels.decode_many(loaded.buffer, places, global_scales, weights[0].shape, dtype)
+
+
+def reference_together(weights: Sequence[Weight], loaded: Loaded, dtype: torch.dtype) -> torch.Tensor | None:
+    """The same from the reference codec."""
+    return decode_many([packed(weight, loaded) for weight in weights], dtype) if _are_alike(weights) else None
+
+
+def _are_alike(weights: Sequence[Weight]) -> bool:
+    shapes = {weight.data.shape if weight.data and _is_bare_nvfp4(weight) else () for weight in weights}
+    return len(shapes) == 1 and len(shapes.pop()) == 2
 
 
 def _is_bare_nvfp4(weight: Weight) -> bool:

@@ -11,7 +11,8 @@ import accelerate
 import torch
 
 from layerproof.core import progress
-from layerproof.io.reader import Loaded, reader_for
+from layerproof.formats.decoding import reference_together
+from layerproof.io.reader import reader_for
 from layerproof.streaming.binding import Binding, Part, Stacking
 from layerproof.streaming.memory import free_host_bytes
 from layerproof.streaming.plan import LoadPlan
@@ -20,7 +21,7 @@ from layerproof.streaming.skeleton import GROUPED_EXPERTS, HFModel, patched
 # The reference codec holds an index, an fp32 copy and the result at once; stacking experts holds two more copies.
 WORKING_BYTES_PER_ELEMENT = 10
 USABLE_SHARE = 0.8  # of free memory; the rest is left for activations, the KV cache and other processes
-READ_BYTES = 2**27  # small experts are read together, up to this much
+READ_BYTES = 2**26  # small experts are read and decoded together, up to this much
 
 
 class Placement(StrEnum):
@@ -59,14 +60,12 @@ def load_reference(plan: LoadPlan, device: torch.device, placement: Placement, *
     with progress.track("loading the whole model", len(reads)) as advance:
 
         @functools.lru_cache(maxsize=1)
-        def load(number: int) -> Loaded:
+        def load(number: int) -> dict[str, torch.Tensor]:
             advance(1)
-            return reader_for(home).read(tensor for stored in reads[number].values() for tensor in stored.tensors)
+            return _decoded(reads[number], home)
 
         state = {
-            key: _LazySlice(stored, functools.partial(load, number))
-            for number, read in enumerate(reads)
-            for key, stored in read.items()
+            key: _LazySlice(key, functools.partial(load, number)) for number, read in enumerate(reads) for key in read
         }
         model = kind.from_pretrained(
             None, config=config, state_dict=state, dtype=config.dtype, device_map=home, use_kernels=False
@@ -92,12 +91,23 @@ def _reads(binding: Binding) -> Iterator[dict[str, Binding]]:
             yield {part.key: Binding(binding.target, binding.like, (part,)) for part in parts[start : start + count]}
 
 
+def _decoded(read: dict[str, Binding], device: torch.device) -> dict[str, torch.Tensor]:
+    loaded = reader_for(device).read(tensor for stored in read.values() for tensor in stored.tensors)
+    first, *others = read.values()
+    parts = [part for stored in read.values() for part in stored.parts]
+    if others and not any(part.flipped for part in parts):
+        together = reference_together([part.weight for part in parts], loaded, first.like.dtype)
+        if together is not None:
+            return dict(zip(read, together.unbind(), strict=True))
+    return {key: stored.make_reference(loaded) for key, stored in read.items()}
+
+
 @dataclass(frozen=True)
 class _LazySlice:
     """What transformers takes for a slice of a safetensors file, so that the model is never in memory twice."""
 
-    stored: Binding
-    load: Callable[[], Loaded]
+    key: str
+    load: Callable[[], dict[str, torch.Tensor]]
 
     def __getitem__(self, _: EllipsisType) -> torch.Tensor:
-        return self.stored.make_reference(self.load())
+        return self.load()[self.key]

@@ -25,6 +25,13 @@ def test_every_code_and_scale_decodes_as_ml_dtypes_does():
     np.testing.assert_array_equal(codec.decode(weight).numpy(), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_matrices_decode_as_each_does_alone(dtype, device):
+    weights = [codec.encode(size * torch.randn(8, 32, device=device)) for size in (1e-3, 0.3, 7.0)]
+    alone = torch.stack([codec.decode(weight, dtype) for weight in weights])
+    assert torch.equal(codec.decode_many(weights, dtype), alone)
+
+
 def test_rounding_and_its_ties_are_those_of_ml_dtypes():
     values = np.delete(np.arange(-7 * 64, 7 * 64, dtype=np.float32) / 64, 7 * 64)
     expected = values.astype(ml_dtypes.float4_e2m1fn).view(np.uint8)

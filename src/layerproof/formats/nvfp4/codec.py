@@ -1,6 +1,7 @@
 """The reference codec, in plain PyTorch. Every kernel is judged against it, so it shares no code with any."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -36,6 +37,14 @@ def decode(weight: Packed, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     if weight.global_scale != 1:  # a pass saved for callers that apply it themselves
         blocks *= weight.global_scale
     return blocks.flatten(-2).to(dtype)
+
+
+def decode_many(weights: Sequence[Packed], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Matrices of one shape as [matrices, N, K], each just as `decode` gives it."""
+    codes, scales = torch.cat([weight.codes for weight in weights]), torch.cat([weight.scales for weight in weights])
+    values = decode(Packed(codes, scales, 1.0)).view(len(weights), *weights[0].shape)
+    values *= values.new_tensor([weight.global_scale for weight in weights]).view(-1, 1, 1)
+    return values.to(dtype)
 
 
 def encode(matrix: torch.Tensor, global_scale: float | None = None) -> Packed:
