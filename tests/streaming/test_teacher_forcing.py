@@ -55,6 +55,26 @@ def test_one_load_serves_every_pass(device):
     assert moved < run(ways, shared_bytes=0)[1]
 
 
+@pytest.mark.parametrize(("stacks_of_room", "ahead"), [(8, True), (7, False)])
+def test_the_next_layers_experts_are_read_ahead_only_with_room_to_spare(stacks_of_room, ahead, tmp_path, device):
+    sizes = {"num_experts": 8, "moe_intermediate_size": 64, "num_hidden_layers": 3}
+    folder, gate_and_up = random_model(tmp_path, "qwen3_moe", **TINY | sizes), 8 * 2 * 64 * 64 * 2
+
+    def run(shared_bytes):
+        read, by_the_end_of = [], []
+        with streamed_model(folder, device) as streamed:
+            start = streamed.loader.start
+            streamed.loader.start = lambda group: read.extend(each.name for each in group.tensors) or start(group)
+            noting = Pass(streamed, WINDOWS, after=lambda *_: by_the_end_of.append(list(read)))
+            return teacher_forced([noting, Pass(streamed, WINDOWS)], "", shared_bytes=shared_bytes), by_the_end_of
+
+    (found, _), (first, _, last) = run(stacks_of_room * gate_and_up)
+    name = "model.layers.{}.mlp.experts.0.up_proj.weight"
+    assert [first.count(name.format(layer)) for layer in range(3)] == [1, ahead, 0]
+    assert [last.count(name.format(layer)) for layer in range(3)] == [1, 1, 1]
+    assert torch.equal(found.hidden, run(0)[0][0].hidden)
+
+
 def test_a_pass_that_fails_leaves_the_model_fit_for_use():
     def fail(layer, hidden):
         raise torch.OutOfMemoryError

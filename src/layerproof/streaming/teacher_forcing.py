@@ -1,7 +1,7 @@
 """Teacher-forced passes over a text. Several take turns at each layer, so that one load of it serves them all."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +13,9 @@ from torch.nn.attention import sdpa_kernel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from layerproof.core import progress
-from layerproof.io.tensors import StoredTensor
 from layerproof.streaming.greedy import ATTENTION
 from layerproof.streaming.model import StreamedModel
-from layerproof.streaming.prefetch import PendingLoad, TensorGroup
+from layerproof.streaming.shared_loads import SharedLoads
 from layerproof.streaming.skeleton import hidden_state
 
 LOGITS_AT_ONCE = 2**24  # 64 MB in fp32, of which comparing two models takes a few
@@ -65,8 +64,9 @@ def teacher_forced(
     """
     if not together:
         return [teacher_forced([each], label)[0] for each in passes]
-    runners, loads = [_Runner(each) for each in passes], _SharedLoads(passes, shared_bytes)
-    with ExitStack() as stack, torch.no_grad(), sdpa_kernel(ATTENTION):
+    runners = [_Runner(each) for each in passes]
+    loads = SharedLoads(passes[0].streamed.plan, shared_bytes if passes[1:] else 0)
+    with ExitStack() as stack, closing(loads), torch.no_grad(), sdpa_kernel(ATTENTION):
         advance = stack.enter_context(progress.track(label, sum(len(each.streamed.plan.layers) for each in passes)))
         for streamed in dict.fromkeys(each.streamed for each in passes):
             stack.enter_context(_taking_turns(streamed, loads))
@@ -76,7 +76,7 @@ def teacher_forced(
                     with runner.job.context():
                         runner.switch()
                     advance(not runner.dead)
-                loads.clear()
+                loads.next_layer()
         finally:
             for runner in runners:
                 runner.throw()  # if another has failed, this one lets go of its tensors
@@ -96,36 +96,8 @@ class _Runner(greenlet):
         self.job.streamed(input_ids=self.job.windows[:, :-1].to(self.job.streamed.loader.device), use_cache=False)
 
 
-class _SharedLoads:
-    """What has been loaded since the passes were last level, while it fits.
-
-    Each pass routes a little differently, and asks for other batches of experts. So a stack is loaded whole.
-    """
-
-    def __init__(self, passes: Sequence[Pass], budget: int) -> None:
-        self._budget, self._held = budget if len(passes) > 1 else 0, 0
-        self._loads: dict[object, PendingLoad] = {}
-        self._stack_of: dict[StoredTensor, TensorGroup] = {}  # by each expert's first tensor
-        for binding in passes[0].streamed.plan.bindings.values() if self._budget else ():
-            whole = TensorGroup((tensor for expert in binding.experts for tensor in expert.tensors), recurs=False)
-            self._stack_of |= {expert.tensors[0]: whole for expert in binding.experts}
-
-    def start(self, load: Callable[[TensorGroup], PendingLoad], group: TensorGroup) -> PendingLoad:
-        stack = self._stack_of.get(group.tensors[0]) if group.tensors else None
-        key, wanted = stack or group.tensors, stack or group
-        if key not in self._loads:
-            if self._held + wanted.bytes > self._budget:
-                return load(group)
-            self._loads[key] = load(wanted)
-            self._held += wanted.bytes
-        return self._loads[key]
-
-    def clear(self) -> None:
-        self._loads, self._held = {}, 0
-
-
 @contextmanager
-def _taking_turns(streamed: StreamedModel, loads: _SharedLoads) -> Iterator[None]:
+def _taking_turns(streamed: StreamedModel, loads: SharedLoads) -> Iterator[None]:
     streamed.loops = False
     with ExitStack() as stack:
         stack.enter_context(patch.object(streamed.loader, "start", partial(loads.start, streamed.loader.start)))
