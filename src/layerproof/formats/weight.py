@@ -88,8 +88,8 @@ class Weight:
         return cls(name, format, **siblings, **others)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A device waits while thousands are sent to it, and pickle is several times faster with plain tuples."""
-        return _unpickled, tuple([tuple(value) if type(value) is StoredTensor else value for value in _values(self)])
+        """Several times faster than a frozen dataclass's own way."""
+        return Weight, _values(self)
 
     @property
     def tensors(self) -> list[StoredTensor]:
@@ -189,8 +189,3 @@ def holds_nibbles(tensor: StoredTensor) -> bool:
 
 
 _values = attrgetter(*(each.name for each in fields(Weight) if each.init))
-
-
-def _unpickled(*values: Any) -> Weight:
-    restored: list[Any] = [StoredTensor._make(value) if type(value) is tuple else value for value in values]
-    return Weight(*restored)

@@ -1,7 +1,7 @@
 """A tensor is (file, offset, length). Nothing here reads it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Dtype(NamedTuple):
@@ -45,6 +45,10 @@ class StoredTensor(NamedTuple):
     file: str  # an absolute path, or a file's name within a hub repo
     offset: int  # from the start of the file
     length: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A device waits while thousands are sent to it. Unlike a named tuple's own way, this loads without Python."""
+        return tuple.__new__, (StoredTensor, tuple(self))
 
     @property
     def numel(self) -> int:
