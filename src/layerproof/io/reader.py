@@ -16,6 +16,7 @@ from layerproof.io.tensors import DTYPES, WIDE_FLOATS, StoredTensor
 
 HOST_PIECE_BYTES = 6 * 2**20  # what a thread reads at a time if the device is the CPU
 THREADS = min(14, 2 * (os.cpu_count() or 1))  # one copies 2 to 7 GB/s out of the page cache, by the host
+THREAD_BYTES = 4 * 2**20  # a read gets no more threads than this gives it, since each takes the GIL as it wakes
 SMALL_BYTES = 2**18  # a read up to this size takes less time than handing it to a thread
 ALIGNMENT = 256  # as a fresh allocation's: cuBLAS picks its kernel, and so its rounding, by the address
 
@@ -100,7 +101,7 @@ class Reader:
         fill = self._copier.plan(ranges, files) if self.device.type == "cuda" else _plan_on_host(ranges, files)
         # Each thread holds the buffer while it writes, in case the caller gives up, and lets go before it is done, so
         # that the caller can free it at once.
-        held = [buffer] * min(THREADS, -(-len(buffer) // host_to_device.PIECE_BYTES))
+        held = [buffer] * min(THREADS, -(-len(buffer) // THREAD_BYTES))
         return [self._threads.submit(lambda: fill(held.pop())) for _ in range(len(held))]
 
 
