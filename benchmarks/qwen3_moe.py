@@ -32,12 +32,14 @@ def write_models(scratch: Path, depths: list[int]) -> None:
         "model.norm.weight": _ones(HIDDEN),
         "lm_head.weight": _noise(VOCABULARY, HIDDEN),
     }
+
+    def write(part: int | str) -> None:
+        both = _layer(part) if isinstance(part, int) else (outside, outside)
+        for kind, tensors in zip(KINDS, both, strict=True):
+            save_file(tensors, files / f"{kind}-{part}.safetensors", {"format": "pt"})
+
     with ThreadPoolExecutor(6) as writers:
-        for part in ("outside", *range(max(depths))):
-            both = _layer(part) if isinstance(part, int) else (outside, outside)
-            for kind, tensors in zip(KINDS, both, strict=True):
-                on_host = {name: tensor.cpu() for name, tensor in tensors.items()}
-                writers.submit(save_file, on_host, files / f"{kind}-{part}.safetensors", {"format": "pt"})
+        list(writers.map(write, ["outside", *range(max(depths))]))
     for depth in depths:
         for kind in KINDS:
             names = [f"{kind}-{part}.safetensors" for part in ("outside", *range(depth))]
@@ -52,15 +54,15 @@ def write_models(scratch: Path, depths: list[int]) -> None:
 
 
 def _layer(number: int) -> tuple[Tensors, Tensors]:
-    shapes = {
-        "self_attn.q_proj": (HEADS * HEAD_WIDTH, HIDDEN),
-        "self_attn.k_proj": (KV_HEADS * HEAD_WIDTH, HIDDEN),
-        "self_attn.v_proj": (KV_HEADS * HEAD_WIDTH, HIDDEN),
-        "self_attn.o_proj": (HIDDEN, HEADS * HEAD_WIDTH),
+    shapes = {  # matrices, rows, columns
+        "self_attn.q_proj": (1, HEADS * HEAD_WIDTH, HIDDEN),
+        "self_attn.k_proj": (1, KV_HEADS * HEAD_WIDTH, HIDDEN),
+        "self_attn.v_proj": (1, KV_HEADS * HEAD_WIDTH, HIDDEN),
+        "self_attn.o_proj": (1, HIDDEN, HEADS * HEAD_WIDTH),
+        "mlp.experts.{}.gate_proj": (EXPERTS, EXPERT_WIDTH, HIDDEN),
+        "mlp.experts.{}.up_proj": (EXPERTS, EXPERT_WIDTH, HIDDEN),
+        "mlp.experts.{}.down_proj": (EXPERTS, HIDDEN, EXPERT_WIDTH),
     }
-    for expert in range(EXPERTS):
-        shapes |= {f"mlp.experts.{expert}.{name}": (EXPERT_WIDTH, HIDDEN) for name in ("gate_proj", "up_proj")}
-        shapes[f"mlp.experts.{expert}.down_proj"] = HIDDEN, EXPERT_WIDTH
     source = {
         "input_layernorm.weight": _ones(HIDDEN),
         "post_attention_layernorm.weight": _ones(HIDDEN),
@@ -69,15 +71,19 @@ def _layer(number: int) -> tuple[Tensors, Tensors]:
         "mlp.gate.weight": _noise(EXPERTS, HIDDEN),
     }
     rounded, global_scale = dict(source), global_scale_for(torch.tensor(LARGEST))
-    for name, shape in shapes.items():
-        matrix = source[f"{name}.weight"] = _noise(*shape)
-        packed = encode(matrix, global_scale)
-        rounded |= {
-            f"{name}.weight": packed.codes,
-            f"{name}.weight_scale": packed.scales,
-            f"{name}.weight_scale_2": torch.tensor(global_scale),
-            f"{name}.input_scale": torch.tensor(global_scale_for(torch.tensor(12.0))),
-        }
+    input_scale = global_scale_for(torch.tensor(12.0))
+    for pattern, shape in shapes.items():
+        matrices = _noise(*shape)
+        packed = encode(matrices, global_scale)
+        for expert, matrix in enumerate(matrices):
+            name = pattern.format(expert)
+            source[f"{name}.weight"] = matrix
+            rounded |= {
+                f"{name}.weight": packed.codes[expert],
+                f"{name}.weight_scale": packed.scales[expert],
+                f"{name}.weight_scale_2": torch.tensor(global_scale),
+                f"{name}.input_scale": torch.tensor(input_scale),
+            }
     prefix = f"model.layers.{number}."
     return {prefix + name: rounded[name] for name in rounded}, {prefix + name: source[name] for name in source}
 
