@@ -16,7 +16,9 @@ def assert_equals_the_library(device, count, size):
 
     pieces = torch.randint(256, (count, size), dtype=torch.uint8, generator=torch.Generator().manual_seed(size))
 
-    assert triton_blake3.hashes(pieces.to(device)) == [blake3(piece.numpy().data).digest() for piece in pieces]
+    found = triton_blake3.hashes(pieces.to(device)).tolist()
+
+    assert list(map(bytes, found)) == [blake3(piece.numpy().data).digest() for piece in pieces]
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from layerproof.core.identity import ModelIdentity
 from layerproof.core.progress import Advance
 from layerproof.io.files import Files
 from layerproof.io.parallel import each
-from layerproof.io.ranges import ByteRange, OpenFiles, joined, pieces, reading
+from layerproof.io.ranges import OpenFiles, joined, pieces, reading
 from layerproof.io.tensors import StoredTensor
 from layerproof.store.layout import Layout, lay_out
 
@@ -66,7 +66,7 @@ def sample_hash(layout: Layout) -> str:
 
 def transfer(layout: Layout, into: int | None = None, threads: int = THREADS, advance: Advance = lambda _: None) -> str:
     """The layout's digest. Given a file descriptor, the very bytes that are hashed are written to it as a shard."""
-    waiting = list(enumerate(pieces_of(layout)))
+    waiting = list(enumerate(pieces(joined(layout.places()), PIECE_BYTES)))
     queue, hashes, files = iter(waiting), [b""] * len(waiting), OpenFiles()
 
     def work() -> None:
@@ -89,10 +89,6 @@ def transfer(layout: Layout, into: int | None = None, threads: int = THREADS, ad
         for other in others:
             other.result()
     return digest_from(layout, hashes)
-
-
-def pieces_of(layout: Layout) -> list[list[ByteRange]]:
-    return pieces(joined(layout.places()), PIECE_BYTES)
 
 
 def digest_from(layout: Layout, piece_hashes: Iterable[bytes]) -> str:

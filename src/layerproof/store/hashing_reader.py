@@ -4,17 +4,19 @@ A digest is made of the hashes of fixed pieces, so whole pieces are read, and th
 them on the device. A caller that goes through the tensors roughly in order has each piece read once.
 """
 
+import bisect
 import functools
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import attrgetter
 
 import torch
 from blake3 import blake3
 
 from layerproof.core.errors import TransientError
-from layerproof.io.ranges import ByteRange
+from layerproof.io.ranges import ByteRange, joined
 from layerproof.io.reader import ALIGNMENT, Loaded, Pending, Reader, arrange, reader_for
 from layerproof.io.ring import can_use_triton
 from layerproof.io.scalars import floats
@@ -56,20 +58,21 @@ class HashingReader(Reader):
 
     def __init__(self, device: torch.device, layouts: Sequence[Layout]) -> None:
         super().__init__(device)
-        self._pieces: list[list[ByteRange]] = []  # those of all the layouts, end to end
+        self._runs: list[ByteRange] = []  # of all the layouts, end to end; the place of each is its address
+        self._lengths: list[int] = []  # of the pieces
         self._layouts: list[tuple[Layout, range]] = []  # each with the numbers of its pieces
         self._shifts: dict[tuple[str, str], int] = {}  # by file and name: from an offset in the file to an address
         for layout in layouts:
             if same := next((known for known in self._layouts if known[0] == layout), None):  # it is its own source
                 self._layouts.append(same)
                 continue
-            first = len(self._pieces)
-            self._pieces += digests.pieces_of(layout)
-            self._layouts.append((layout, range(first, len(self._pieces))))
-            for tensor, place in layout.places():
-                self._shifts[tensor.file, tensor.name] = first * digests.PIECE_BYTES + place - tensor.offset
-        self._lengths = [ranges[-1].place + ranges[-1].length for ranges in self._pieces]
-        self._hashes: dict[int, bytes] = {}
+            first, size = len(self._lengths), layout.size - len(layout.header)
+            addresses = [(tensor, first * digests.PIECE_BYTES + place) for tensor, place in layout.places()]
+            self._runs += joined(addresses)
+            self._lengths += [stop for _, _, stop in _slices(0, size)]
+            self._layouts.append((layout, range(first, len(self._lengths))))
+            self._shifts |= {(tensor.file, tensor.name): address - tensor.offset for tensor, address in addresses}
+        self._hashes: dict[int, torch.Tensor] = {}  # on the device, so that nothing waits for them until the end
         self._left_over: dict[int, _Piece] = {}  # pieces of which the last read took only a part
 
     def start(self, tensors: Iterable[StoredTensor]) -> Pending:
@@ -97,10 +100,13 @@ class HashingReader(Reader):
 
     def digests(self) -> list[str]:
         """Of each layout. What was never asked for is read now."""
-        unasked = [number for number in range(len(self._pieces)) if number not in self._hashes]
+        unasked = [number for number in range(len(self._lengths)) if number not in self._hashes]
         for first in range(0, len(unasked), UNASKED_AT_ONCE):
             self._start(unasked[first : first + UNASKED_AT_ONCE])[unasked[first]].on_device()
-        return [digests.digest_from(layout, map(self._hashes.__getitem__, own)) for layout, own in self._layouts]
+        return [digests.digest_from(layout, self._hashes_on_host(own)) for layout, own in self._layouts]
+
+    def _hashes_on_host(self, numbers: range) -> Iterable[bytes]:
+        return map(bytes, torch.stack([self._hashes[number] for number in numbers]).tolist() if numbers else ())
 
     def _start(self, wanted: Iterable[int], kept: Container[int] = ()) -> dict[int, _Piece]:
         """Reads them into one buffer, the short ones last. Those to be `kept` are copied out, so that it can go."""
@@ -108,24 +114,29 @@ class HashingReader(Reader):
         if not numbers:
             return {}
         lengths = [self._lengths[number] for number in numbers]
-        pending = reader_for(self.device).start_ranges(
-            [
-                ByteRange(file, offset, length, start + place)
-                for number, start in zip(numbers, accumulate(lengths, initial=0), strict=False)
-                for file, offset, length, place in self._pieces[number]
-            ]
-        )
+        places = zip(numbers, accumulate(lengths, initial=0), strict=False)
+        pending = reader_for(self.device).start_ranges([each for pair in places for each in self._ranges(*pair)])
 
         def receive() -> None:
             buffer = pending.result().buffer
             parts = buffer.split_with_sizes(lengths)
             for number, data, found in zip(numbers, parts, _hashes(buffer, parts), strict=True):
-                if self._hashes.setdefault(number, found) != found:
-                    raise TransientError(f"{self._pieces[number][0].file} changed while it was read.")
+                if number in self._hashes and not torch.equal(self._hashes[number], found):
+                    raise TransientError(f"{next(self._ranges(number)).file} changed while it was read.")
+                self._hashes[number] = found
                 pieces[number].content = data.clone() if number in kept else data
 
         pieces = {number: _Piece(receive) for number in numbers}
         return pieces
+
+    def _ranges(self, number: int, place: int = 0) -> Iterator[ByteRange]:
+        """The reads that put a piece at `place`."""
+        address, left = number * digests.PIECE_BYTES, self._lengths[number]
+        while left:
+            run = self._runs[bisect.bisect(self._runs, address, key=attrgetter("place")) - 1]
+            length = min(left, run.place + run.length - address)
+            yield ByteRange(run.file, run.offset + address - run.place, length, place)
+            address, place, left = address + length, place + length, left - length
 
     def _joined(self, spans: Iterable[AddressRange], pieces: Mapping[int, _Piece]) -> torch.Tensor:
         """The spans in one buffer, each padded as `arrange` has it."""
@@ -139,15 +150,15 @@ class HashingReader(Reader):
         return torch.cat(parts)
 
 
-def _hashes(buffer: torch.Tensor, pieces: Sequence[torch.Tensor]) -> list[bytes]:
+def _hashes(buffer: torch.Tensor, pieces: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """A GPU hashes the whole pieces, with which the buffer begins. The host hashes any others."""
-    found, size = [], digests.PIECE_BYTES
+    found, size = list[torch.Tensor](), digests.PIECE_BYTES
     if can_use_triton(buffer.device) and (whole := sum(piece.numel() == size for piece in pieces)):
         from layerproof.store import triton_blake3  # a CPU build of torch may have no Triton
 
-        found = triton_blake3.hashes(buffer[: whole * size].view(whole, size))
-    on_host = (piece.cpu().numpy().data for piece in pieces[len(found) :])
-    return found + [blake3(data, max_threads=blake3.AUTO).digest() for data in on_host]
+        found += triton_blake3.hashes(buffer[: whole * size].view(whole, size)).unbind()
+    on_host = [blake3(piece.cpu().numpy().data, max_threads=blake3.AUTO).digest() for piece in pieces[len(found) :]]
+    return found + [buffer.new_tensor(list(each)) for each in on_host]
 
 
 def _contiguous(tensors: Iterable[AddressRange]) -> list[AddressRange]:

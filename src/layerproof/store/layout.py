@@ -1,11 +1,11 @@
 """The one way in which a set of tensors is laid out as a shard, whatever files they came from."""
 
 import hashlib
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
+from json.encoder import encode_basestring_ascii
 from pathlib import Path
 
 from layerproof.checkpoint.header import LENGTH_BYTES
@@ -47,9 +47,8 @@ def lay_out(tensors: Iterable[StoredTensor]) -> Layout:
     entries, offset = ['"__metadata__":{"format":"pt"}'], 0
     for tensor in ordered:
         shape, end = ",".join(map(str, tensor.shape)), offset + tensor.length
-        entries.append(
-            f'{json.dumps(tensor.name)}:{{"dtype":"{tensor.dtype}","shape":[{shape}],"data_offsets":[{offset},{end}]}}'
-        )
+        name = encode_basestring_ascii(tensor.name)  # json.dumps, without its overhead
+        entries.append(f'{name}:{{"dtype":"{tensor.dtype}","shape":[{shape}],"data_offsets":[{offset},{end}]}}')
         offset = end
     text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-(LENGTH_BYTES + len(text)) % PAGE_BYTES)

@@ -106,12 +106,12 @@ def _hash_parents(trees: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr) -
         width //= 2
 
 
-def hashes(pieces: torch.Tensor) -> list[bytes]:
-    """Of each row of contiguous bytes. A row is 2 KiB, or 4, or 8, and so on."""
+def hashes(pieces: torch.Tensor) -> torch.Tensor:
+    """Of each row of contiguous bytes, as uint8 [rows, 32]. A row is 2 KiB, or 4, or 8, and so on."""
     count, chunks = len(pieces), pieces.shape[1] // CHUNK_BYTES
     assert chunks > 1 and pieces.shape[1] == triton.next_power_of_2(chunks) * CHUNK_BYTES
     lanes = min(chunks, MOST_LANES)
     trees = torch.empty(count, 2 * chunks, HASH_WORDS, dtype=torch.uint32, device=pieces.device)
     _hash_chunks[count * chunks // lanes,](pieces.view(torch.uint32), trees, chunks, lanes)
     _hash_parents[count,](trees, chunks, lanes)
-    return [root.tobytes() for root in trees.view(torch.uint8)[:, 1].cpu().numpy()]
+    return trees.view(torch.uint8)[:, 1].clone()
