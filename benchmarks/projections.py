@@ -37,7 +37,8 @@ from layerproof.store.home import area
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 COLD_PIECE, WARM_PIECE = 32 * 2**20, 4 * 2**20  # the fastest for each
-ROUNDS = 3  # of the warm flow, which takes about a second; the median counts
+ROUNDS = 5  # of the warm flow, which takes about a second; the median counts
+EXPERTS_WITH_A_SOURCE = 16
 
 
 def plain_loop(files: Iterable[Path]) -> float:
@@ -166,7 +167,7 @@ def main() -> None:
 
             for folder in (model, area("shards")):
                 shutil.rmtree(folder)
-            shape = V4_PRO, options.layers, max(1, options.experts // 24)
+            shape = V4_PRO, options.layers, min(options.experts, EXPERTS_WITH_A_SOURCE)
             model = write_moe(scratch / "model", *shape)
             source = write_moe(scratch / "source", *shape, quantised=False)
             stage, start_up = timed_flow(model, warm_up, source=str(source))

@@ -30,8 +30,6 @@ from layerproof.core.timing import command_started
 from layerproof.report.record import EXIT_CODES, EXIT_MISUSE
 
 EXIT_INTERRUPTED = 130
-# How long a thread waits for the GIL before it asks. A device idles while its next layer passes through four threads.
-SWITCH_SECONDS = 5e-4
 
 COMMANDS: dict[str, tuple[Callable[..., int], ...]] = {
     "Check": (inspect, check, validate, kernels),
@@ -97,7 +95,6 @@ def main() -> None:
     command_started.set(time.monotonic() - time.thread_time())  # so far, it has done nothing but import
     # A task may log just as Prefect closes its log, as at Ctrl-C. That is no reason to print a traceback.
     logging.raiseExceptions = bool(os.environ.get("LAYERPROOF_DEBUG"))
-    sys.setswitchinterval(SWITCH_SECONDS)
     with infrequent_gc():
         code = run()
         gc.freeze()  # or Python would look through all that the run made, on its way out

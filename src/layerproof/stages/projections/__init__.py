@@ -5,7 +5,8 @@ cache, or has a device's worker make them (`measure/`). `verdict` applies the `r
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import replace
@@ -23,6 +24,9 @@ from layerproof.stages.projections.plan import plan_layers
 from layerproof.stages.projections.runner import measure_or_explain
 from layerproof.stages.projections.verdict import judge
 from layerproof.store.digests import with_all_digests
+
+# How long a thread waits for the GIL before it asks. A device idles while its next layer passes through four threads.
+SWITCH_SECONDS = 2e-4
 
 # Gives a result for every job, in order, however any of them ends.
 MeasureLayers = Callable[[Sequence[LayerJob], Settings], list[LayerResult]]
@@ -54,11 +58,22 @@ def run(context: Context, measure_layers: MeasureLayers = measure_in_threads) ->
     plan = plan_layers(context.shards or checkpoint, source, settings, context.matching)
     by_module = {result.module: result for result in context.measured if not result.unfinished}
     left = [job for job in plan.jobs if job.module not in by_module]
-    by_module |= {result.module: result for result in measure_layers(left, settings)}
+    with _switching_threads_often():
+        by_module |= {result.module: result for result in measure_layers(left, settings)}
     results = [by_module[job.module] for job in plan.jobs]
     checkpoint = checkpoint.with_digests({result.module: result.digest for result in results if result.digest})
     source = source and _hashed(source, results)
     return judge(plan, results, settings), replace(context, checkpoint=checkpoint, source=source)
+
+
+@contextlib.contextmanager
+def _switching_threads_often() -> Iterator[None]:
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _hashed(source: Checkpoint, results: Sequence[LayerResult]) -> Checkpoint:

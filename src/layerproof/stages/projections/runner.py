@@ -1,6 +1,7 @@
 """Measures one layer in a device's worker, or takes the result from the cache if the same bytes were measured."""
 
 import pickle
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -38,6 +39,8 @@ SLOWEST_STORAGE = 10e6  # bytes a second: reading at this rate is not yet taken 
 _broken_kernels: dict[str, Finding] = {}
 # By run and device. A worker would stand idle while it is asked again for each layer.
 _identities: dict[tuple[str, Device], KernelIdentity] = {}
+# Two layers that took turns at the GIL would both be ready late, while the device waits for either.
+_preparing = threading.Lock()
 
 
 def measure_or_explain(job: LayerJob, settings: Settings, *, will_retry: bool = False) -> LayerResult:
@@ -52,13 +55,14 @@ def measure_or_explain(job: LayerJob, settings: Settings, *, will_retry: bool = 
 
 def measure_layer(job: LayerJob, settings: Settings) -> LayerResult:
     """A layer is hashed as it is measured. Only if a sample says that it may be in the cache is it hashed first."""
-    layouts = [lay_out(tensors) for tensors in (job.tensors, *job.source_modules.values())]
+    with _preparing:
+        layouts = [lay_out(tensors) for tensors in (job.tensors, *job.source_modules.values())]
+        pickled, environment = _pickled(job, layouts), surroundings()
     inputs = _pairing(job), job.recipe, job.plain_norms, job.offset_norms, settings.projections
     kernel_ref = settings.kernels.linear if _has_nvfp4(job) else None
     seen = cache_key("projections seen", inputs, kernel_ref, [sample_hash(layout) for layout in layouts])
     may_reuse = settings.kernels.reuse or kernel_ref is None
     digests = _hash_first(job, layouts) if may_reuse and recall(seen, _Seen) else None
-    pickled, environment = _pickled(job, layouts), surroundings()  # here, so that no device waits for them
     with lease(settings.device) as worker:
         kernel, why_not = _kernel_for(job, settings, worker)
         key = partial(cache_key, "projections", inputs, kernel and (kernel, environment), worker.device.kind)

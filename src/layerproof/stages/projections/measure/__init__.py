@@ -12,7 +12,7 @@ from layerproof.formats.decoding import multipliers, packed
 from layerproof.formats.weight import Format
 from layerproof.io.reader import Reader, reader_for
 from layerproof.settings.sections import ProjectionSettings
-from layerproof.stages.projections.job import LayerJob
+from layerproof.stages.projections.job import LayerJob, Matrix
 from layerproof.stages.projections.measure.batching import prefetch, read_groups, row_batches
 from layerproof.stages.projections.measure.channels import ChannelCheck, producers_first
 from layerproof.stages.projections.measure.diagnosis import Diagnoser
@@ -44,12 +44,17 @@ def measure_on_device(
     )
 
 
+def _experts_last(matrices: list[Matrix]) -> list[int]:
+    """All the others go through the kernel, which costs no time while there is more to read."""
+    return sorted(range(len(matrices)), key=lambda index: matrices[index].role.expert is not None)
+
+
 def _measurements(
     job: LayerJob, settings: ProjectionSettings, kernel: LinearKernel | None, reader: Reader
 ) -> list[Measurement]:
     """One pass, in which only the scan waits for the device, once a group. A matrix at fault may be read again."""
     matrices = job.matrices
-    order = producers_first(matrices) if job.recipe is Recipe.AWQ else range(len(matrices))
+    order = producers_first(matrices) if job.recipe is Recipe.AWQ else _experts_last(matrices)
     nvfp4 = {index: matrix.weight for index, matrix in enumerate(matrices) if matrix.weight.format is Format.NVFP4}
     scalars = [
         tensor
