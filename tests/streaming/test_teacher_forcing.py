@@ -75,6 +75,14 @@ def test_the_next_layers_experts_are_read_ahead_only_with_room_to_spare(stacks_o
     assert torch.equal(found.hidden, run(0)[0][0].hidden)
 
 
+def test_experts_that_are_read_ahead_outlast_a_dense_layer(tmp_path):
+    sizes = {"num_experts": 8, "moe_intermediate_size": 64, "num_hidden_layers": 4, "decoder_sparse_step": 2}
+    folder = random_model(tmp_path, "qwen3_moe", **TINY | sizes)
+    with streamed_model(folder) as streamed:
+        teacher_forced([Pass(streamed, WINDOWS), Pass(streamed, WINDOWS)], "", shared_bytes=10**9)
+    assert streamed.loader.bytes_moved < (folder / "model.safetensors").stat().st_size
+
+
 def test_a_pass_that_fails_leaves_the_model_fit_for_use():
     def fail(layer, hidden):
         raise torch.OutOfMemoryError

@@ -16,7 +16,7 @@ from layerproof.streaming.model import READ_AHEAD_BYTES
 
 Result = TypeVar("Result")
 
-# Looking for garbage means looking at every tensor's description. That is not done for less memory than this.
+# Collecting garbage is slow in a process that holds a checkpoint, so it is skipped while less GPU memory is in use.
 WORTH_COLLECTING_BYTES = 2**25
 # A container's limit and use, under cgroups v2 and v1. psutil sees only the machine's.
 _CGROUP = Path("/sys/fs/cgroup")
@@ -35,7 +35,7 @@ def run_within_cap(
     device: torch.device, cap_gb: float | None, run: Callable[[int], Result], *, prefetch: bool = True
 ) -> CappedRun[Result] | None:
     """Calls `run` with the bytes that it may read ahead and then, if memory runs out, with 0. None if neither fits."""
-    _free(device, thoroughly=cap_gb is not None)
+    _free(device, always_collect=cap_gb is not None)
     is_cuda = device.type == "cuda"
     held = torch.cuda.memory_reserved(device) if is_cuda else 0  # by earlier stages of this worker, so not counted
 
@@ -60,7 +60,7 @@ def unless_out_of_memory(device: torch.device, run: Callable[[], Result]) -> Res
         result = run()
     except torch.OutOfMemoryError:
         result = None
-    _free(device, thoroughly=result is None)  # only now has the traceback let go of the tensors
+    _free(device, always_collect=result is None)  # only now has the traceback let go of the tensors
     return result
 
 
@@ -77,9 +77,9 @@ def free_host_bytes() -> int:
     return free
 
 
-def _free(device: torch.device, *, thoroughly: bool) -> None:
+def _free(device: torch.device, *, always_collect: bool) -> None:
     if device.type == "cuda":
         torch._C._cuda_clearCublasWorkspaces()  # one that was cut from a large cached block would keep all of it
         torch.cuda.empty_cache()
-        if thoroughly or torch.cuda.memory_reserved(device) > WORTH_COLLECTING_BYTES:
+        if always_collect or torch.cuda.memory_reserved(device) > WORTH_COLLECTING_BYTES:
             free_cached_memory(device)

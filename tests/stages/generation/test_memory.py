@@ -1,6 +1,9 @@
+import weakref
+
 import pytest
 import torch
 
+from layerproof.core.gc_pause import gc_paused
 from layerproof.stages.generation import check
 from layerproof.streaming import memory, reference
 from layerproof.streaming.binding import Binding
@@ -42,11 +45,15 @@ def test_offloading_is_the_reference_when_the_full_load_runs_out(name, monkeypat
     def load(plan, device, placement, **options):
         if placement is Placement.FULL:
             raise torch.OutOfMemoryError
-        return reference.load_reference(plan, device, placement, **options)
+        loaded.add(model := reference.load_reference(plan, device, placement, **options))
+        return model
 
+    loaded = weakref.WeakSet()
     monkeypatch.setattr(check, "placements", lambda *_: list(Placement))
     monkeypatch.setattr(check, "load_reference", load)
-    outcome = generation_of(CHECKPOINTS / name, device)
+    with gc_paused():
+        outcome = generation_of(CHECKPOINTS / name, device)
+        assert not loaded, "the model is still in the host's memory"
     assert (outcome.metrics.reference, outcome.metrics.max_logit_difference) == ("accelerate offload", 0)
 
 

@@ -1,5 +1,6 @@
 """The generation stage, as the worker runs it: streamed within the cap, then loaded whole if that fits anywhere."""
 
+import gc
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -144,6 +145,8 @@ def _run_reference(
 
     for placement in placements(plan, device):
         if generation := unless_out_of_memory(device, partial(run, placement)):
+            if placement is Placement.OFFLOADED:
+                gc.collect()  # accelerate leaves the whole model in a cycle, in the host's memory
             return placement, generation
     return None, None
 
