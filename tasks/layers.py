@@ -11,6 +11,7 @@ from prefect.transactions import Transaction
 
 from layerproof.core import progress
 from layerproof.core.errors import UsageError, reason_for
+from layerproof.core.gil import switching_threads_often
 from layerproof.device.lease import first_in_line
 from layerproof.service.definitions import INCOMPLETE
 from layerproof.settings import Settings
@@ -45,6 +46,7 @@ def measure_in_tasks(jobs: Sequence[LayerJob], settings: Settings) -> list[Layer
         parent.model_copy(update={"task": layer, "parameters": {}}),
         NestedTaskRunner(layers_at_once(settings)) if is_local else ray_runner(settings) as runner,
         _outside_transaction(),
+        switching_threads_often(),
         progress.track("projections", len(jobs)) as advance,
     ):
         futures = [runner.submit(layer, {"job": Opaque(job), "settings": settings}) for job in jobs]

@@ -6,7 +6,6 @@ import gc
 import multiprocessing
 import os
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -24,6 +23,7 @@ from tqdm import tqdm
 from layerproof.core import progress
 from layerproof.core.errors import CannotRunError, LayerproofError
 from layerproof.core.gc_pause import gc_paused, infrequent_gc
+from layerproof.core.gil import switching_threads_often
 
 if TYPE_CHECKING:  # so that a worker can be started before this process has imported torch
     from layerproof.device.inventory import Device
@@ -31,8 +31,6 @@ if TYPE_CHECKING:  # so that a worker can be started before this process has imp
 Result = TypeVar("Result")
 
 SPAWN = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-# How long a thread waits for the GIL before it asks. At Python's 5 ms, the reader's threads idle while others compute.
-SWITCH_SECONDS = 1e-4
 
 
 class WorkerCrashedError(CannotRunError):
@@ -188,9 +186,9 @@ def _start(output: str, updates: Connection, modules: Sequence[str]) -> None:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     faulthandler.enable()
-    sys.setswitchinterval(SWITCH_SECONDS)
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak with a warning
     _lifetime.enter_context(infrequent_gc())
+    _lifetime.enter_context(switching_threads_often())
     _lifetime.enter_context(progress.listening(updates.send))
     threading.Thread(target=_die_with_parent, args=[output], daemon=True).start()
     with gc_paused(), contextlib.suppress(Exception):  # the call that needs a module will say what is wrong with it

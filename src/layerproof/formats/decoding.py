@@ -55,7 +55,7 @@ def dense(weight: Weight, loaded: Loaded, dtype: torch.dtype = torch.float32, *,
 
 def dense_together(weights: Sequence[Weight], loaded: Loaded, dtype: torch.dtype) -> torch.Tensor | None:
     """NVFP4 matrices of one shape as [matrices, N, K], from one launch of the Triton kernel. None for any others."""
-    if not (_are_alike(weights) and can_use_triton(loaded.buffer.device)):
+    if not (_are_nvfp4_of_one_shape(weights) and can_use_triton(loaded.buffer.device)):
         return None
     from layerproof.formats.nvfp4 import triton_kernels  # Triton is not installed beside every CPU build of torch
 
@@ -65,11 +65,13 @@ def dense_together(weights: Sequence[Weight], loaded: Loaded, dtype: torch.dtype
 
 
 def reference_together(weights: Sequence[Weight], loaded: Loaded, dtype: torch.dtype) -> torch.Tensor | None:
-    """The same from the reference codec."""
-    return decode_many([packed(weight, loaded) for weight in weights], dtype) if _are_alike(weights) else None
+    """NVFP4 matrices of one shape as [matrices, N, K], from the reference codec. None for any others."""
+    if not _are_nvfp4_of_one_shape(weights):
+        return None
+    return decode_many([packed(weight, loaded) for weight in weights], dtype)
 
 
-def _are_alike(weights: Sequence[Weight]) -> bool:
+def _are_nvfp4_of_one_shape(weights: Sequence[Weight]) -> bool:
     shapes = {weight.data.shape if weight.data and _is_bare_nvfp4(weight) else () for weight in weights}
     return len(shapes) == 1 and len(shapes.pop()) == 2
 

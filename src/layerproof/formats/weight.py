@@ -88,7 +88,7 @@ class Weight:
         return cls(name, format, **siblings, **others)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Several times faster than a frozen dataclass's own way."""
+        """Pickles several times faster than a frozen dataclass does by default."""
         return Weight, _values(self)
 
     @property

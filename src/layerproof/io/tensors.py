@@ -47,7 +47,7 @@ class StoredTensor(NamedTuple):
     length: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A device waits while thousands are sent to it. Unlike a named tuple's own way, this loads without Python."""
+        """A device waits while thousands are pickled for it. Unpickling this runs no Python, unlike the default."""
         return tuple.__new__, (StoredTensor, tuple(self))
 
     @property

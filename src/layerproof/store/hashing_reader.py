@@ -58,7 +58,7 @@ class HashingReader(Reader):
 
     def __init__(self, device: torch.device, layouts: Sequence[Layout]) -> None:
         super().__init__(device)
-        self._runs: list[ByteRange] = []  # of all the layouts, end to end; the place of each is its address
+        self._runs: list[ByteRange] = []  # of all the layouts, in order; a run's `place` is its address
         self._lengths: list[int] = []  # of the pieces
         self._layouts: list[tuple[Layout, range]] = []  # each with the numbers of its pieces
         self._shifts: dict[tuple[str, str], int] = {}  # by file and name: from an offset in the file to an address

@@ -5,8 +5,7 @@ cache, or has a device's worker make them (`measure/`). `verdict` applies the `r
 """
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import replace
@@ -14,6 +13,7 @@ from dataclasses import replace
 from layerproof.checkpoint.description import Checkpoint
 from layerproof.core import progress
 from layerproof.core.errors import TransientError
+from layerproof.core.gil import switching_threads_often
 from layerproof.device.inventory import devices
 from layerproof.report.record import Outcome
 from layerproof.settings import Settings
@@ -24,9 +24,6 @@ from layerproof.stages.projections.plan import plan_layers
 from layerproof.stages.projections.runner import measure_or_explain
 from layerproof.stages.projections.verdict import judge
 from layerproof.store.digests import with_all_digests
-
-# How long a thread waits for the GIL before it asks. A device idles while its next layer passes through four threads.
-SWITCH_SECONDS = 2e-4
 
 # Gives a result for every job, in order, however any of them ends.
 MeasureLayers = Callable[[Sequence[LayerJob], Settings], list[LayerResult]]
@@ -40,7 +37,7 @@ def layers_at_once(settings: Settings) -> int:
 def measure_in_threads(jobs: Sequence[LayerJob], settings: Settings) -> list[LayerResult]:
     threads = ThreadPoolExecutor(layers_at_once(settings))
     try:
-        with progress.track("projections", len(jobs)) as advance:
+        with switching_threads_often(), progress.track("projections", len(jobs)) as advance:
             futures = [threads.submit(copy_context().run, measure_or_explain, job, settings) for job in jobs]
             results = []
             for future in futures:
@@ -58,22 +55,11 @@ def run(context: Context, measure_layers: MeasureLayers = measure_in_threads) ->
     plan = plan_layers(context.shards or checkpoint, source, settings, context.matching)
     by_module = {result.module: result for result in context.measured if not result.unfinished}
     left = [job for job in plan.jobs if job.module not in by_module]
-    with _switching_threads_often():
-        by_module |= {result.module: result for result in measure_layers(left, settings)}
+    by_module |= {result.module: result for result in measure_layers(left, settings)}
     results = [by_module[job.module] for job in plan.jobs]
     checkpoint = checkpoint.with_digests({result.module: result.digest for result in results if result.digest})
     source = source and _hashed(source, results)
     return judge(plan, results, settings), replace(context, checkpoint=checkpoint, source=source)
-
-
-@contextlib.contextmanager
-def _switching_threads_often() -> Iterator[None]:
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(SWITCH_SECONDS)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(usual)
 
 
 def _hashed(source: Checkpoint, results: Sequence[LayerResult]) -> Checkpoint:

@@ -45,7 +45,7 @@ def measure_on_device(
 
 
 def _experts_last(matrices: list[Matrix]) -> list[int]:
-    """All the others go through the kernel, which costs no time while there is more to read."""
+    """Dense projections keep the kernel check busiest. Taken first, they are checked while the experts load."""
     return sorted(range(len(matrices)), key=lambda index: matrices[index].role.expert is not None)
 
 
