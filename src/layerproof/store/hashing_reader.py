@@ -24,25 +24,28 @@ from layerproof.io.tensors import StoredTensor
 from layerproof.store import digests
 from layerproof.store.layout import Layout
 
+HASH_BYTES = 32
 UNASKED_AT_ONCE = 64  # pieces that nobody asked for, which are read only to be hashed
 
 AddressRange = tuple[int, int]  # an address and a length; a piece begins at its number times the size of a piece
 
 
 class _Piece:
-    """Its content is its bytes or, until they arrive, the function that waits for them and sets it."""
+    """Its content is a buffer and its place there or, until that is filled, the function that waits and sets it."""
 
-    def __init__(self, receive: Callable[[], None]) -> None:
-        self.content: Callable[[], None] | torch.Tensor = receive
+    def __init__(self, length: int, receive: Callable[[], None]) -> None:
+        self.length = length
+        self.content: Callable[[], None] | tuple[torch.Tensor, int] = receive
 
-    def on_device(self) -> torch.Tensor:
-        while not isinstance(self.content, torch.Tensor):
+    def on_device(self) -> tuple[torch.Tensor, int]:
+        while not isinstance(self.content, tuple):
             self.content()
         return self.content
 
     @functools.cached_property
     def on_host(self) -> memoryview:
-        return self.on_device().cpu().numpy().data
+        buffer, place = self.on_device()
+        return buffer[place : place + self.length].cpu().numpy().data
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,9 @@ class HashingReader(Reader):
             self._lengths += [stop for _, _, stop in _slices(0, size)]
             self._layouts.append((layout, range(first, len(self._lengths))))
             self._shifts |= {(tensor.file, tensor.name): address - tensor.offset for tensor, address in addresses}
-        self._hashes: dict[int, torch.Tensor] = {}  # on the device, so that nothing waits for them until the end
+        # On the device, so that nothing waits for them until the end.
+        self._hashes = torch.empty(len(self._lengths), HASH_BYTES, dtype=torch.uint8, device=device)
+        self._hashed: set[int] = set()
         self._left_over: dict[int, _Piece] = {}  # pieces of which the last read took only a part
 
     def start(self, tensors: Iterable[StoredTensor]) -> Pending:
@@ -100,13 +105,11 @@ class HashingReader(Reader):
 
     def digests(self) -> list[str]:
         """Of each layout. What was never asked for is read now."""
-        unasked = [number for number in range(len(self._lengths)) if number not in self._hashes]
+        unasked = [number for number in range(len(self._lengths)) if number not in self._hashed]
         for first in range(0, len(unasked), UNASKED_AT_ONCE):
             self._start(unasked[first : first + UNASKED_AT_ONCE])[unasked[first]].on_device()
-        return [digests.digest_from(layout, self._hashes_on_host(own)) for layout, own in self._layouts]
-
-    def _hashes_on_host(self, numbers: range) -> Iterable[bytes]:
-        return map(bytes, torch.stack([self._hashes[number] for number in numbers]).tolist() if numbers else ())
+        hashes = self._hashes.cpu().numpy()
+        return [digests.digest_from(layout, [hashes[own.start : own.stop].tobytes()]) for layout, own in self._layouts]
 
     def _start(self, wanted: Iterable[int], kept: Container[int] = ()) -> dict[int, _Piece]:
         """Reads them into one buffer, the short ones last. Those to be `kept` are copied out, so that it can go."""
@@ -114,51 +117,70 @@ class HashingReader(Reader):
         if not numbers:
             return {}
         lengths = [self._lengths[number] for number in numbers]
-        places = zip(numbers, accumulate(lengths, initial=0), strict=False)
-        pending = reader_for(self.device).start_ranges([each for pair in places for each in self._ranges(*pair)])
+        places = dict(zip(numbers, accumulate(lengths, initial=0), strict=False))
+        spans = _contiguous((number * digests.PIECE_BYTES, self._lengths[number]) for number in numbers)
+        pending = reader_for(self.device).start_ranges(list(self._ranges(spans)))
 
         def receive() -> None:
             buffer = pending.result().buffer
-            parts = buffer.split_with_sizes(lengths)
-            for number, data, found in zip(numbers, parts, _hashes(buffer, parts), strict=True):
-                if number in self._hashes and not torch.equal(self._hashes[number], found):
-                    raise TransientError(f"{next(self._ranges(number)).file} changed while it was read.")
-                self._hashes[number] = found
-                pieces[number].content = data.clone() if number in kept else data
+            self._record(numbers, _hashes(buffer, lengths))
+            for (number, place), length in zip(places.items(), lengths, strict=True):
+                copied = number in kept
+                pieces[number].content = (buffer[place : place + length].clone(), 0) if copied else (buffer, place)
 
-        pieces = {number: _Piece(receive) for number in numbers}
+        pieces = {number: _Piece(self._lengths[number], receive) for number in numbers}
         return pieces
 
-    def _ranges(self, number: int, place: int = 0) -> Iterator[ByteRange]:
-        """The reads that put a piece at `place`."""
-        address, left = number * digests.PIECE_BYTES, self._lengths[number]
-        while left:
-            run = self._runs[bisect.bisect(self._runs, address, key=attrgetter("place")) - 1]
-            length = min(left, run.place + run.length - address)
-            yield ByteRange(run.file, run.offset + address - run.place, length, place)
-            address, place, left = address + length, place + length, left - length
+    def _record(self, numbers: list[int], hashes: torch.Tensor) -> None:
+        for number in self._hashed.intersection(numbers):
+            if not torch.equal(self._hashes[number], hashes[numbers.index(number)]):
+                file = self._run_at(number * digests.PIECE_BYTES).file
+                raise TransientError(f"{file} changed while it was read.")
+        self._hashes[torch.tensor(numbers, device="cpu").to(self.device, non_blocking=True)] = hashes
+        self._hashed.update(numbers)
+
+    def _ranges(self, spans: Iterable[AddressRange]) -> Iterator[ByteRange]:
+        """The reads that put the spans end to end."""
+        place = 0
+        for address, left in spans:
+            while left:
+                run = self._run_at(address)
+                length = min(left, run.place + run.length - address)
+                yield ByteRange(run.file, run.offset + address - run.place, length, place)
+                address, place, left = address + length, place + length, left - length
+
+    def _run_at(self, address: int) -> ByteRange:
+        return self._runs[bisect.bisect(self._runs, address, key=attrgetter("place")) - 1]
 
     def _joined(self, spans: Iterable[AddressRange], pieces: Mapping[int, _Piece]) -> torch.Tensor:
         """The spans in one buffer, each padded as `arrange` has it."""
         padding = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=self.device)
-        parts = [padding[:0]]
+        parts = [(padding, 0, 0)]  # each a buffer with a start and a stop, since a torch call a piece would be slow
         for address, length in spans:
             for number, start, stop in _slices(address, length):
-                data = pieces[number].on_device()
-                parts.append(data if stop - start == self._lengths[number] else data[start:stop])
-            parts.append(padding[: -length % ALIGNMENT])
-        return torch.cat(parts)
+                buffer, place = pieces[number].on_device()
+                last, last_start, last_stop = parts[-1]
+                if last is buffer and last_stop == place + start:
+                    parts[-1] = buffer, last_start, place + stop
+                else:
+                    parts.append((buffer, place + start, place + stop))
+            parts.append((padding, 0, -length % ALIGNMENT))
+        return torch.cat([buffer[start:stop] for buffer, start, stop in parts if stop > start] or [padding[:0]])
 
 
-def _hashes(buffer: torch.Tensor, pieces: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A GPU hashes the whole pieces, with which the buffer begins. The host hashes any others."""
-    found, size = list[torch.Tensor](), digests.PIECE_BYTES
-    if can_use_triton(buffer.device) and (whole := sum(piece.numel() == size for piece in pieces)):
+def _hashes(buffer: torch.Tensor, lengths: list[int]) -> torch.Tensor:
+    """A row for each piece. A GPU hashes the whole pieces, with which the buffer begins, and the host any others."""
+    found, size = [], digests.PIECE_BYTES
+    whole = lengths.count(size) if can_use_triton(buffer.device) else 0
+    if whole:
         from layerproof.store import triton_blake3  # a CPU build of torch may have no Triton
 
-        found += triton_blake3.hashes(buffer[: whole * size].view(whole, size)).unbind()
-    on_host = [blake3(piece.cpu().numpy().data, max_threads=blake3.AUTO).digest() for piece in pieces[len(found) :]]
-    return found + [buffer.new_tensor(list(each)) for each in on_host]
+        found.append(triton_blake3.hashes(buffer[: whole * size].view(whole, size)))
+    if lengths[whole:]:
+        pieces = buffer[whole * size :].cpu().split_with_sizes(lengths[whole:])
+        on_host = [list(blake3(piece.numpy().data, max_threads=blake3.AUTO).digest()) for piece in pieces]
+        found.append(buffer.new_tensor(on_host))
+    return torch.cat(found)
 
 
 def _contiguous(tensors: Iterable[AddressRange]) -> list[AddressRange]:

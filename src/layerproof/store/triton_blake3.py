@@ -114,4 +114,4 @@ def hashes(pieces: torch.Tensor) -> torch.Tensor:
     trees = torch.empty(count, 2 * chunks, HASH_WORDS, dtype=torch.uint32, device=pieces.device)
     _hash_chunks[count * chunks // lanes,](pieces.view(torch.uint32), trees, chunks, lanes)
     _hash_parents[count,](trees, chunks, lanes)
-    return trees.view(torch.uint8)[:, 1].clone()
+    return trees.view(torch.uint8)[:, 1]
