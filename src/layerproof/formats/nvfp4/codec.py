@@ -41,10 +41,15 @@ def decode(weight: Packed, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 def decode_many(weights: Sequence[Packed], dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Matrices of one shape as [matrices, N, K], each just as `decode` gives it."""
-    codes, scales = torch.cat([weight.codes for weight in weights]), torch.cat([weight.scales for weight in weights])
-    values = decode(Packed(codes, scales, 1.0)).view(len(weights), *weights[0].shape)
+    values = decode_blocks(weights)
     values *= values.new_tensor([weight.global_scale for weight in weights]).view(-1, 1, 1)
     return values.to(dtype)
+
+
+def decode_blocks(weights: Sequence[Packed], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Code x block scale of matrices of one shape, as [matrices, N, K]. The global scales are left to the caller."""
+    codes, scales = torch.cat([weight.codes for weight in weights]), torch.cat([weight.scales for weight in weights])
+    return decode(Packed(codes, scales, 1.0), dtype).view(len(weights), *weights[0].shape)
 
 
 def encode(matrix: torch.Tensor, global_scale: float | None = None) -> Packed:

@@ -111,6 +111,5 @@ def _factors(weight: Packed, scheme: LinearScheme) -> tuple[float, float, float]
 
 
 def _products_and_norms(x: torch.Tensor, weights: Sequence[Packed]) -> tuple[torch.Tensor, torch.Tensor]:
-    codes, scales = torch.cat([weight.codes for weight in weights]), torch.cat([weight.scales for weight in weights])
-    values = codec.decode(Packed(codes, scales, 1.0), x.dtype).view(len(weights), *weights[0].shape)
+    values = codec.decode_blocks(weights, x.dtype)
     return x @ values.mT, torch.linalg.vector_norm(values, dim=2).unsqueeze(1)
