@@ -9,7 +9,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, count
 from operator import attrgetter
 
 import torch
@@ -75,9 +75,10 @@ class HashingReader(Reader):
             self._lengths += [stop for _, _, stop in _slices(0, size)]
             self._layouts.append((layout, range(first, len(self._lengths))))
             self._shifts |= {(tensor.file, tensor.name): address - tensor.offset for tensor, address in addresses}
-        # On the device, so that nothing waits for them until the end.
-        self._hashes = torch.empty(len(self._lengths), HASH_BYTES, dtype=torch.uint8, device=device)
-        self._hashed: set[int] = set()
+        # Of each read, and on the device, so that nothing waits for them until the end.
+        self._hashes = [torch.empty(0, HASH_BYTES, dtype=torch.uint8, device=device)]
+        self._rows: dict[int, int] = {}  # by a piece's number, its row among all those hashes
+        self._padding = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=device)
         self._left_over: dict[int, _Piece] = {}  # pieces of which the last read took only a part
 
     def start(self, tensors: Iterable[StoredTensor]) -> Pending:
@@ -105,10 +106,10 @@ class HashingReader(Reader):
 
     def digests(self) -> list[str]:
         """Of each layout. What was never asked for is read now."""
-        unasked = [number for number in range(len(self._lengths)) if number not in self._hashed]
+        unasked = [number for number in range(len(self._lengths)) if number not in self._rows]
         for first in range(0, len(unasked), UNASKED_AT_ONCE):
             self._start(unasked[first : first + UNASKED_AT_ONCE])[unasked[first]].on_device()
-        hashes = self._hashes.cpu().numpy()
+        hashes = torch.cat(self._hashes).cpu().numpy()[[self._rows[number] for number in range(len(self._lengths))]]
         return [digests.digest_from(layout, [hashes[own.start : own.stop].tobytes()]) for layout, own in self._layouts]
 
     def _start(self, wanted: Iterable[int], kept: Container[int] = ()) -> dict[int, _Piece]:
@@ -132,12 +133,12 @@ class HashingReader(Reader):
         return pieces
 
     def _record(self, numbers: list[int], hashes: torch.Tensor) -> None:
-        for number in self._hashed.intersection(numbers):
-            if not torch.equal(self._hashes[number], hashes[numbers.index(number)]):
+        for number in self._rows.keys() & numbers:
+            if not torch.equal(torch.cat(self._hashes)[self._rows[number]], hashes[numbers.index(number)]):
                 file = self._run_at(number * digests.PIECE_BYTES).file
                 raise TransientError(f"{file} changed while it was read.")
-        self._hashes[torch.tensor(numbers, device="cpu").to(self.device, non_blocking=True)] = hashes
-        self._hashed.update(numbers)
+        self._rows.update(zip(numbers, count(sum(map(len, self._hashes)))))
+        self._hashes.append(hashes)
 
     def _ranges(self, spans: Iterable[AddressRange]) -> Iterator[ByteRange]:
         """The reads that put the spans end to end."""
@@ -154,7 +155,7 @@ class HashingReader(Reader):
 
     def _joined(self, spans: Iterable[AddressRange], pieces: Mapping[int, _Piece]) -> torch.Tensor:
         """The spans in one buffer, each padded as `arrange` has it."""
-        padding = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=self.device)
+        padding = self._padding
         parts = [(padding, 0, 0)]  # each a buffer with a start and a stop, since a torch call a piece would be slow
         for address, length in spans:
             for number, start, stop in _slices(address, length):

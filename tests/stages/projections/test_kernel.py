@@ -124,11 +124,12 @@ def test_a_wrong_shape_or_one_nan_fails(change):
     assert math.isnan(measure(kernel_of(NaiveLinear(out=change)), gaussian(8, 32))["used"])
 
 
-def test_chunks_do_not_change_the_result(monkeypatch):
-    kernel, weight = kernel_of(NaiveLinear()), gaussian(50, 64)
-    whole = measure(kernel, weight)
-    monkeypatch.setattr(linear_reference, "CHUNK_BYTES", 7 * 64 * 4)
-    assert measure(kernel, weight) == pytest.approx(whole, rel=1e-3)
+@pytest.mark.parametrize("chunk_rows", [7, 49, 50, 1000])
+def test_chunks_and_neighbours_do_not_change_a_weights_result(right, device, monkeypatch, chunk_rows):
+    weights = [gaussian(250, 64).rows(start, start + 50).to(device) for start in range(0, 250, 50)]
+    alone = torch.cat([error_metrics([run_kernel(right, [weight], 0)]) for weight in weights])
+    monkeypatch.setattr(linear_reference, "CHUNK_BYTES", chunk_rows * 64 * 4)
+    torch.testing.assert_close(error_metrics([run_kernel(right, weights, 0)]), alone, rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.gpu

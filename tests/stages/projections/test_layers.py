@@ -10,9 +10,11 @@ import torch
 
 from layerproof.checkpoint.opening import open_folder
 from layerproof.device.lease import release_devices
+from layerproof.formats.nvfp4 import codec
 from layerproof.io.reader import Reader
 from layerproof.settings import Settings
 from layerproof.settings.sections import ProjectionSettings
+from layerproof.stages.linear import reference as linear_reference
 from layerproof.stages.projections import runner
 from layerproof.stages.projections.measure import batching, kernel_outputs, measure_on_device
 from layerproof.stages.projections.plan import plan_layers
@@ -239,8 +241,9 @@ def test_among_weights_of_one_shape_a_wrong_one_and_a_declined_one_stay_apart(ed
 
     source = KERNEL.format("(x.float() @ weight.T * (2 if global_scale == 0.25 else takes(global_scale))).to(x.dtype)")
     source += "\ndef takes(scale):\n    if scale == 0.5:\n        raise NotImplementedError\n    return 1\n"
-    monkeypatch.setattr(kernel_outputs, "REFERENCE_ELEMENTS", group * 64 * 128)
-    monkeypatch.setattr(kernel_outputs, "run_kernel", spy := Mock(wraps=kernel_outputs.run_kernel))
+    monkeypatch.setattr(linear_reference, "CHUNK_BYTES", 64 * 128 * 4)
+    monkeypatch.setattr(linear_reference, "CHUNKS_AT_ONCE", group)
+    monkeypatch.setattr(codec, "decode_blocks", spy := Mock(wraps=codec.decode_blocks))
     job, everything = job_for(edited("qwen3-moe-modelopt", change)), ProjectionSettings(kernel_experts="all")
 
     measurements = measure_on_device(
@@ -252,7 +255,7 @@ def test_among_weights_of_one_shape_a_wrong_one_and_a_declined_one_stay_apart(ed
     }
     assert (len(checked), declined in checked) == (15, False)
     assert [name for name, found in checked.items() if found.allowance_used > 1] == [wrong]
-    assert max(len(call.args[1]) for call in spy.mock_calls if call.args[1][0].shape in {(64, 128), (128, 64)}) == group
+    assert max(len(call.args[0]) for call in spy.mock_calls if call.args[0][0].shape in {(64, 128), (128, 64)}) == group
 
 
 def test_a_kernel_that_cannot_load_leaves_the_stage_unfinished(run):

@@ -141,11 +141,11 @@ def matmul(x: torch.Tensor, weight: Packed) -> torch.Tensor:
         raise ValueError(f"x has {k} columns, but the weight has {width}")
     out = x.new_empty(m, n)
     tile = DECODE if m <= DECODE.m else PREFILL
-    steps, widen = triton.cdiv(k, tile.k), x.dtype == torch.float32
+    steps, widen = math.ceil(k / tile.k), x.dtype == torch.float32  # `triton.cdiv` is slow to call from the host
     if not x.is_cuda:  # Triton's interpreter cannot multiply bf16, and in 3.6 loops only to a constant
         steps, widen = tl.constexpr(steps), x.dtype != torch.float16
     codes, scales = weight.codes.contiguous(), weight.scales.view(torch.uint8).contiguous()
-    grid = (triton.cdiv(n, tile.n), triton.cdiv(m, tile.m))
+    grid = (math.ceil(n / tile.n), math.ceil(m / tile.m))
     operands = x.contiguous(), codes, scales, out, weight.global_scale
     _matmul[grid](
         *operands, m, n, k, steps, tile.m, tile.n, tile.k, widen, num_warps=tile.warps, num_stages=tile.stages

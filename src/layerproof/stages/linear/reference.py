@@ -1,6 +1,7 @@
 """Inputs for an NVFP4 linear kernel, and the output expected for them."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from layerproof.stages.kernels.tolerance import FLOOR, row_errors
 DTYPE = torch.bfloat16
 
 CHUNK_BYTES = 2**27  # of each decoded weight at a time; decoding needs half as much again
+CHUNKS_AT_ONCE = 3  # filled with smaller weights, which then take 660 MB
 # A plain kernel rounds the weights, the global scale and the output to bf16, each with an RMS error of 0.85 x 2^-9.
 PLAIN_ERROR = 0.85 * math.sqrt(3) * FLOOR[DTYPE]
 # The error of a row of a few outputs is too much a matter of luck, so it gets the tolerance of a row this wide.
@@ -87,18 +89,11 @@ def expect(
 
     Weights of one shape are taken together, since the calls to torch cost more than the work that they start.
     """
-    n, k = weights[0].shape
     factors = torch.tensor([_factors(weight, scheme) for weight in weights], dtype=torch.float64, device="cpu")
     input_scales, scales, plain_errors = factors.to(inputs.values.device, non_blocking=True).view(-1, 3, 1, 1).unbind(1)
     x = (inputs.values * input_scales.float()).to(DTYPE)
-    seen = (inputs.rounded if scheme == "W4A4" else x).to(precision)
-    step = max(1, CHUNK_BYTES // (k * precision.itemsize))
-    if n <= step:
-        products, norms = _products_and_norms(seen, weights)
-    else:
-        chunks = ([weight.rows(start, start + step) for weight in weights] for start in range(0, n, step))
-        parts = [_products_and_norms(seen, chunk) for chunk in chunks]
-        products, norms = (torch.cat(part, -1) for part in zip(*parts, strict=True))
+    seen = (inputs.rounded if scheme == "W4A4" else x).to(precision).expand_as(x)
+    products, norms = _products_and_norms(seen, weights)
     return x, Expectation(products, norms, inputs.sizes[scheme], scales, plain_errors)
 
 
@@ -111,5 +106,15 @@ def _factors(weight: Packed, scheme: LinearScheme) -> tuple[float, float, float]
 
 
 def _products_and_norms(x: torch.Tensor, weights: Sequence[Packed]) -> tuple[torch.Tensor, torch.Tensor]:
-    values = codec.decode_blocks(weights, x.dtype)
-    return x @ values.mT, torch.linalg.vector_norm(values, dim=2).unsqueeze(1)
+    """[B, M, N] and [B, 1, N]. The weight is on the left of the product, which a GPU does a third faster."""
+    (batch, m, k), n = x.shape, weights[0].shape[0]
+    height = max(1, CHUNK_BYTES // (k * x.itemsize))
+    count = max(1, CHUNKS_AT_ONCE * height // n)
+    products, norms = x.new_empty(batch, n, m), x.new_empty(batch, n)
+    for first, top in itertools.product(range(0, batch, count), range(0, n, height)):
+        some, rows = slice(first, first + count), slice(top, top + height)
+        values = codec.decode_blocks([weight.rows(rows.start, rows.stop) for weight in weights[some]], x.dtype)
+        torch.bmm(values, x[some].mT, out=products[some, rows])
+        torch.linalg.vector_norm(values, dim=2, out=norms[some, rows])
+        del values  # before the next are decoded
+    return products.mT, norms.unsqueeze(1)

@@ -20,7 +20,6 @@ from layerproof.stages.projections.job import LayerJob
 from layerproof.stages.projections.measurements import KernelMeasurement
 
 ROWS = 16  # one tile of a decode kernel
-REFERENCE_ELEMENTS = 3 * 2**25  # of weights that are run together: their reference then takes 660 MB
 PENDING_ROWS = 2**17  # of weights of one shape: their metrics then take about 150 MB to work out
 # Between these, a product of two scales and a sum of codes stays well inside fp32.
 USABLE_SCALES = (1e-14, 1e10)
@@ -104,8 +103,8 @@ class KernelCheck:
             rows, columns = self._job.matrices[index].weight.shape
             if not any(map(self._kernel.refusal, {(rows, columns), weight.shape})):
                 alike[weight.shape].append((index, weight))
-        for (rows, columns), found in alike.items():
-            size = max(1, min(REFERENCE_ELEMENTS // (rows * columns), PENDING_ROWS // rows))
+        for shape, found in alike.items():
+            size = max(1, PENDING_ROWS // max(shape))  # the inputs grow with the columns
             for start in range(0, len(found), size):
                 self._run(found[start : start + size])
 
