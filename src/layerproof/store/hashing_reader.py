@@ -133,10 +133,12 @@ class HashingReader(Reader):
         return pieces
 
     def _record(self, numbers: list[int], hashes: torch.Tensor) -> None:
-        for number in self._rows.keys() & numbers:
-            if not torch.equal(torch.cat(self._hashes)[self._rows[number]], hashes[numbers.index(number)]):
-                file = self._run_at(number * digests.PIECE_BYTES).file
-                raise TransientError(f"{file} changed while it was read.")
+        if read_before := self._rows.keys() & numbers:
+            earlier, now = torch.cat(self._hashes).cpu(), hashes.cpu()
+            for number in read_before:
+                if not torch.equal(earlier[self._rows[number]], now[numbers.index(number)]):
+                    file = self._run_at(number * digests.PIECE_BYTES).file
+                    raise TransientError(f"{file} changed while it was read.")
         self._rows.update(zip(numbers, count(sum(map(len, self._hashes)))))
         self._hashes.append(hashes)
 
@@ -181,7 +183,7 @@ def _hashes(buffer: torch.Tensor, lengths: list[int]) -> torch.Tensor:
         pieces = buffer[whole * size :].cpu().split_with_sizes(lengths[whole:])
         on_host = [list(blake3(piece.numpy().data, max_threads=blake3.AUTO).digest()) for piece in pieces]
         found.append(buffer.new_tensor(on_host))
-    return torch.cat(found)
+    return torch.cat(found)  # always a copy, or each read's trees would stay on the GPU
 
 
 def _contiguous(tensors: Iterable[AddressRange]) -> list[AddressRange]:

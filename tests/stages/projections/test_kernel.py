@@ -126,7 +126,8 @@ def test_a_wrong_shape_or_one_nan_fails(change):
 
 @pytest.mark.parametrize("chunk_rows", [7, 49, 50, 1000])
 def test_chunks_and_neighbours_do_not_change_a_weights_result(right, device, monkeypatch, chunk_rows):
-    weights = [gaussian(250, 64).rows(start, start + 50).to(device) for start in range(0, 250, 50)]
+    tall = gaussian(250, 64).to(device)
+    weights = [replace(tall.rows(50 * at, 50 * at + 50), input_scale=3.0**-at) for at in range(5)]
     alone = torch.cat([error_metrics([run_kernel(right, [weight], 0)]) for weight in weights])
     monkeypatch.setattr(linear_reference, "CHUNK_BYTES", chunk_rows * 64 * 4)
     torch.testing.assert_close(error_metrics([run_kernel(right, weights, 0)]), alone, rtol=1e-3, atol=1e-6)

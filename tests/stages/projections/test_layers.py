@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from layerproof.checkpoint.opening import open_folder
+from layerproof.core.errors import CannotRunError
 from layerproof.device.lease import release_devices
 from layerproof.formats.nvfp4 import codec
 from layerproof.io.reader import Reader
@@ -166,6 +167,12 @@ def test_what_the_machine_lacks_is_not_blamed_on_the_kernel(run, tmp_path, error
     outcome = run("llama-ct", kernels={"linear": kernel})
     assert (outcome.findings, outcome.metrics.scanned) == ([], run("llama-ct").metrics.scanned)
     assert "could not be checked" in outcome.unfinished
+
+
+def test_a_device_that_is_full_before_the_first_read_is_not_the_kernels_fault(monkeypatch):
+    monkeypatch.setattr(runner, "HashingReader", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(CannotRunError, match="ran out of memory"):
+        runner._measure_and_hash(torch.device("cpu"), runner._pickled(job_for("llama-ct"), []), Settings(), "torch")
 
 
 def test_layers_go_through_the_kernel_again_whenever_it_may_have_changed(run, tmp_path, monkeypatch):

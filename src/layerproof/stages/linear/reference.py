@@ -17,7 +17,7 @@ from layerproof.stages.kernels.tolerance import FLOOR, row_errors
 DTYPE = torch.bfloat16
 
 CHUNK_BYTES = 2**27  # of each decoded weight at a time; decoding needs half as much again
-CHUNKS_AT_ONCE = 3  # filled with smaller weights, which then take 660 MB
+CHUNKS_AT_ONCE = 3  # small weights are decoded together up to this many chunks, which takes 660 MB
 # A plain kernel rounds the weights, the global scale and the output to bf16, each with an RMS error of 0.85 x 2^-9.
 PLAIN_ERROR = 0.85 * math.sqrt(3) * FLOOR[DTYPE]
 # The error of a row of a few outputs is too much a matter of luck, so it gets the tolerance of a row this wide.

@@ -173,8 +173,8 @@ def _measure(
 
 def _measure_and_hash(device: torch.device, pickled: bytes, settings: Settings, kernel_ref: str | None) -> LayerResult:
     job, layouts = pickle.loads(pickled)
-    reader, trusted = HashingReader(device, layouts), tuple(settings.kernels.trusted_repos)
     try:
+        reader, trusted = HashingReader(device, layouts), tuple(settings.kernels.trusted_repos)
         result = measure_on_device(device, job, settings.projections, kernel_ref, trusted, reader)
         result.digest, *theirs = reader.digests()
     except torch.OutOfMemoryError:

@@ -104,7 +104,7 @@ class KernelCheck:
             if not any(map(self._kernel.refusal, {(rows, columns), weight.shape})):
                 alike[weight.shape].append((index, weight))
         for shape, found in alike.items():
-            size = max(1, PENDING_ROWS // max(shape))  # the inputs grow with the columns
+            size = max(1, PENDING_ROWS // max(shape))  # so many columns bound the inputs too
             for start in range(0, len(found), size):
                 self._run(found[start : start + size])
 
@@ -118,11 +118,13 @@ class KernelCheck:
 
     def _run(self, group: list[Indexed]) -> None:
         weights = [weight for _, weight in group]
-        run, shape = run_kernel(self._kernel, weights, self._settings.seed), weights[0].shape
-        pending = self._pending[shape]
-        pending.append(([None if at in run.declined else index for at, (index, _) in enumerate(group)], run))
-        if sum(len(indices) for indices, _ in pending) * shape[0] >= PENDING_ROWS:
+        shape = weights[0].shape
+        waiting = sum(len(indices) for indices, _ in self._pending[shape])
+        if waiting and (waiting + len(group)) * shape[0] > PENDING_ROWS:
             self._reduce(shape)
+        run = run_kernel(self._kernel, weights, self._settings.seed)
+        indices = [None if at in run.declined else index for at, (index, _) in enumerate(group)]
+        self._pending[shape].append((indices, run))
 
     def _reduce(self, shape: tuple[int, int]) -> None:
         groups, runs = zip(*self._pending.pop(shape), strict=True)
