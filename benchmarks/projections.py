@@ -99,7 +99,7 @@ def timed_flow(model: Path, warm_up: Path, *, cold: bool = False, **overrides: A
 
     def evict_as_the_layers_start(update: progress.Update) -> None:  # sharding has just read them
         nonlocal evicting
-        if cold and (update.label, update.done) == ("projections", 0):
+        if cold and update.label == "projections" and not evicting:
             started = time.perf_counter()
             evict(shard_files())
             evicting = time.perf_counter() - started
