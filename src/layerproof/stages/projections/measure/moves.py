@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from layerproof.stages.projections.measure.sample import Sample
 
 # Half a step and a whole one, and what a quantiser that divides in BF16 adds to them.
@@ -26,10 +28,9 @@ class Moves(NamedTuple):
 
 def moves_of(sample: Sample) -> Moves:
     assert sample.units is not None
-    offsets = sample.offsets().nan_to_num(0)
-    is_moved = offsets.abs() > NEAREST_WITHIN
-    share = float(is_moved.float().mean())
-    far = float((offsets.abs() > ADJACENT_WITHIN).float().mean())
+    distances = sample.offsets().abs_()  # a NaN is beyond no limit
+    is_moved = distances > NEAREST_WITHIN
+    share, far = _share(is_moved), _share(distances > ADJACENT_WITHIN)
     if share <= MOVED:
         return Moves(share, are_adjacent=not far, are_gradual=False, spare_a_column=False)
     if _is_one_factor(sample, share):
@@ -55,4 +56,8 @@ def _is_one_factor(sample: Sample, share: float) -> bool:
     """Whether most moves are undone by rescaling the source, as they are under a wrong global scale."""
     gain = (sample.ours * sample.theirs).sum() / sample.theirs.square().sum()
     rescaled = sample._replace(theirs=sample.theirs * gain).offsets()
-    return float((rescaled.abs() > NEAREST_WITHIN).float().mean()) < share / 2
+    return _share(rescaled.abs() > NEAREST_WITHIN) < share / 2
+
+
+def _share(mask: torch.Tensor) -> float:
+    return int(mask.count_nonzero()) / mask.numel()

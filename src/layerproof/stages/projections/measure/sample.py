@@ -30,16 +30,15 @@ class Sample(NamedTuple):
         A value that its block's scale clips counts as the largest code.
         """
         assert self.units is not None
-        wanted = (self.theirs / self.units).clamp(-MAX_CODE, MAX_CODE)
-        steps = wanted.abs().clamp(min=1).log2().floor().exp2() / 2  # E2M1 has two codes to an octave
-        return (self.ours / self.units - wanted) / steps
+        wanted = (self.theirs / self.units).clamp_(-MAX_CODE, MAX_CODE)
+        steps = wanted.abs().clamp_(min=1).log2_().floor_().exp2_().div_(2)  # E2M1 has two codes to an octave
+        return (self.ours / self.units).sub_(wanted).div_(steps)
 
 
 def read_sample(matrix: Matrix, reader: Reader, start: int = 0, stop: int = SAMPLE_ROWS) -> Sample:
     [rows], source = cut((whole(matrix.weight),), start, stop), cut(matrix.source, start, stop)
     loaded = reader.read(tensor for part in (rows, *source) for tensor in part.weight.tensors)
-    # Copied, so as not to keep the whole of a matrix whose rows cannot be read apart.
-    ours, theirs, units = dense(rows.weight, loaded)[rows.as_slice].clone(), source_values(source, loaded).clone(), None
+    ours, theirs, units = _alone(dense(rows.weight, loaded)[rows.as_slice]), _alone(source_values(source, loaded)), None
     if matrix.weight.format is Format.NVFP4:
         stored = packed(rows.weight, loaded)
         scales = stored.scales.float() * stored.global_scale
@@ -50,3 +49,8 @@ def read_sample(matrix: Matrix, reader: Reader, start: int = 0, stop: int = SAMP
         largest = ours.abs().unflatten(1, (-1, mxfp4.BLOCK)).amax(-1)
         units = (largest / 4).log2().floor().exp2().repeat_interleave(mxfp4.BLOCK, 1)
     return Sample(matrix, ours, theirs, units)
+
+
+def _alone(rows: torch.Tensor) -> torch.Tensor:
+    """So as not to keep the whole of a matrix whose rows cannot be read apart."""
+    return rows.clone() if rows.untyped_storage().nbytes() > rows.nbytes else rows
