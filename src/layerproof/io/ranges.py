@@ -31,14 +31,14 @@ def pieces(ranges: Iterable[ByteRange], size: int) -> list[list[ByteRange]]:
 
 def joined(places: Iterable[tuple[StoredTensor, int]]) -> list[ByteRange]:
     """Neighbours both in their file and in the buffer are one read. None is empty."""
-    runs = [ByteRange("", 0, 0, 0)]
+    runs = [("", 0, 0, 0)]  # plain tuples, since one is made for each of thousands of tensors
     for tensor, place in places:
         file, offset, length, start = runs[-1]
         if (tensor.file, tensor.offset, place) == (file, offset + length, start + length):
-            runs[-1] = ByteRange(file, offset, length + tensor.length, start)
+            runs[-1] = file, offset, length + tensor.length, start
         else:
-            runs.append(ByteRange(tensor.file, tensor.offset, tensor.length, place))
-    return [run for run in runs if run.length]
+            runs.append((tensor.file, tensor.offset, tensor.length, place))
+    return [run for run in map(ByteRange._make, runs) if run.length]
 
 
 class OpenFiles:

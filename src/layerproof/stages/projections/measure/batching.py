@@ -13,8 +13,8 @@ from layerproof.stages.projections.job import Matrix
 
 # These three bound the memory, whatever the size of a layer or a matrix.
 BATCH_ELEMENTS = 2**25  # decoded at once: 128 MiB in fp32
-GROUP_BYTES = 256 * 2**20
-GROUPS_AHEAD = 3
+GROUP_BYTES = 384 * 2**20
+GROUPS_AHEAD = 2
 
 
 class RowBatch(NamedTuple):

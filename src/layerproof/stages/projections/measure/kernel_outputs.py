@@ -107,6 +107,8 @@ class KernelCheck:
             size = max(1, PENDING_ROWS // max(shape))  # so many columns bound the inputs too
             for start in range(0, len(found), size):
                 self._run(found[start : start + size])
+        if self._pending and not alike:  # there is time to spare, and at the end the reader would stand idle
+            self._reduce(next(iter(self._pending)))
 
     def results(self) -> dict[int, KernelMeasurement]:
         """Each matrix's, from its worst row batch. Only this waits for the device."""
