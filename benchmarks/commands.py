@@ -23,6 +23,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.clones import clone
+
 PIECE = 4 * 2**20
 COMMANDS = {"check": ["check"], "validate": ["validate", "--stages", "projections,generation,quality", "--keep-going"]}
 
@@ -142,14 +144,14 @@ def cold(release: Release, layers: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scratch", type=Path, help="needs 45 GB; its models are used again")
-    parser.add_argument("--against", type=Path, help="a clone of another release")
+    parser.add_argument("--against", type=clone, help="a clone of another release")
     parser.add_argument("--layers", type=int, nargs=2, default=[4, 20])
     parser.add_argument("--cases", nargs="+", choices=[*COMMANDS, "cold"], default=[*COMMANDS, "cold"])
     parser.add_argument("--rounds", type=int, default=3, help="of `check`, whose layers add little; the median counts")
     options = parser.parse_args()
     scratch, (few, many) = options.scratch.absolute(), options.layers
     clones = {"this": Path(__file__).parents[1], "other": options.against}
-    releases = [Release(name, clone.absolute(), scratch) for name, clone in clones.items() if clone]
+    releases = [Release(name, top, scratch) for name, top in clones.items() if top]
     if not (scratch / str(many)).exists():
         with ProcessPoolExecutor(1, get_context("spawn")) as process:  # which gives the GPU's memory back
             process.submit(build, scratch, sorted({1, few, many})).result()

@@ -1,6 +1,6 @@
 """`layerproof inspect` on sparse NVFP4 checkpoints with Kimi-K3's count of experts, up to a million tensors.
 
-python -m benchmarks.inspection [--against OTHER_CLONE/src]
+python -m benchmarks.inspection [--against CLONE]
 """
 
 import argparse
@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.clones import clone
 from layerproof.checkpoint.description import CONFIG, INDEX
 from layerproof.io.tensors import DTYPES
 
@@ -98,7 +99,7 @@ def parsed(model: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, help="another version's src folder, run on the smaller checkpoint")
+    parser.add_argument("--against", type=clone, help="a clone of another release, run on the smaller checkpoint")
     against, costs = parser.parse_args().against, []
     with tempfile.TemporaryDirectory() as scratch:
         for layers in (FEW_LAYERS, MANY_LAYERS):
@@ -110,7 +111,7 @@ def main() -> None:
                 f"{cost.gigabytes:.2f} GiB"
             )
             if against and layers == FEW_LAYERS:
-                other = inspected(model, against)
+                other = inspected(model, against / "src")
                 ratio = other.seconds / cost.seconds
                 print(f"  the other: {other.seconds:.1f} s, {ratio:.1f}x as long; {other.gigabytes:.2f} GiB")
     print(f"{MANY_LAYERS // FEW_LAYERS} times the layers take {costs[1].seconds / costs[0].seconds:.1f} times as long")
