@@ -7,8 +7,8 @@ from tests.support.checkpoints import HUB_MODEL
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_the_demos_copy_matches_the_original(prefect_server, tmp_path):
-    assert run(["demo", "--stages", "projections", "--out", str(tmp_path)]) == 0
+def test_the_demos_copy_matches_the_original_and_streams_exactly(prefect_server, tmp_path):
+    assert run(["demo", "--stages", "projections,generation", "--out", str(tmp_path)]) == 0
 
     report = load_report(tmp_path)
     quantised = [row for row in report.projections if row.format == "nvfp4"]

@@ -43,6 +43,8 @@ def generate(
     ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
     model.generation_config = GenerationConfig(max_new_tokens=steps, do_sample=False, use_cache=True)
+    # Streamed weights need no gradient. For one that does, torch may choose another product, which rounds otherwise.
+    model.requires_grad_(False)
     logits: list[torch.Tensor] = []
     traces: list[Trace] = []
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -74,6 +75,43 @@ def logits_of(folder, **options):
 def test_every_real_checkpoint_equals_its_full_load(name, device, full_loads):
     assert_exact(generation_of(CHECKPOINTS / name, device))
     assert full_loads == [not name.startswith("llama")]
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("mm", "bmm", "addmm"):
+            self.seen.append((function, [(tensor.shape, tensor.stride()) for tensor in args]))
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("model", "stock_airllm"),
+    [
+        ("llama-ct", False),
+        ("deepseek-v3-ct", False),
+        ("mamba", False),
+        pytest.param("llama-bf16", True, marks=pytest.mark.slow),
+    ],
+)
+def test_both_runs_ask_torch_for_the_same_products(model, stock_airllm, tmp_path, monkeypatch):
+    """Other products round otherwise, though only on some processors and at some sizes."""
+    runs, generate = [], check.generate
+
+    def spy(*args):
+        with Products() as products:
+            runs.append(products.seen)
+            return generate(*args)
+
+    monkeypatch.setattr(check, "generate", spy)
+    monkeypatch.setattr(ExpertStack, "suits_grouping", False)
+    folder = random_model(tmp_path, model, **FAMILIES[model]) if model in FAMILIES else CHECKPOINTS / model
+    generation_of(folder, stock_airllm=stock_airllm, max_new_tokens=2, prompts=["one", "another"])
+    streamed, full = runs
+    assert streamed and streamed == full
 
 
 def test_where_the_grouped_products_differ_the_familys_own_loop_decides(full_loads, monkeypatch):
