@@ -130,7 +130,7 @@ def test_chunks_and_neighbours_do_not_change_a_weights_result(right, device, mon
     weights = [replace(tall.rows(50 * at, 50 * at + 50), input_scale=3.0**-at) for at in range(5)]
     alone = torch.cat([error_metrics([run_kernel(right, [weight], 0)]) for weight in weights])
     monkeypatch.setattr(linear_reference, "CHUNK_BYTES", chunk_rows * 64 * 4)
-    torch.testing.assert_close(error_metrics([run_kernel(right, weights, 0)]), alone, rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(error_metrics([run_kernel(right, weights, 0)]), alone, rtol=1e-3, atol=0)
 
 
 @pytest.mark.gpu
