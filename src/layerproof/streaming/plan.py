@@ -81,8 +81,9 @@ class LoadPlan:
         return [binding for target, binding in self.bindings.items() if target.startswith(f"{path}.")]
 
     def stored_name(self, path: str) -> str:
-        """What the checkpoint calls a module of the model."""
-        return next((module_of(binding.tensors[0].name) for binding in self.bindings_under(path)), path)
+        """What the checkpoint calls a module of the model. One that is tied to another is not stored."""
+        own = (binding for binding in self.bindings_under(path) if binding.target.startswith(f"{path}."))
+        return next((module_of(binding.tensors[0].name) for binding in own), path)
 
 
 def make_plan(

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from layerproof.checkpoint.opening import open_folder
+from layerproof.stages.generation import check
 from layerproof.stages.generation.check import evaluate_generation
 from layerproof.stages.generation.loading import reason_to_refuse
 from layerproof.streaming.binding import Binding
@@ -148,3 +149,16 @@ def test_a_format_that_cannot_be_decoded_is_refused(tmp_path):
     name = "model.layers.0.mlp.up_proj.weight"
     folder = rewrite(copy_of("llama-bf16", tmp_path), lambda tensors: tensors.update({name: tensors[name].int()}))
     assert "a format that layerproof does not read" in reason_to_refuse(open_folder(folder), short_settings())
+
+
+def test_a_tied_head_is_named_as_itself(monkeypatch):
+    generate = check.generate
+
+    def with_another_head(model, device, prompts, steps, traced, label):
+        if label == "streamed generation":
+            model.lm_head.register_forward_hook(lambda module, args, logits: logits * 2)
+        return generate(model, device, prompts, steps, traced, label)
+
+    monkeypatch.setattr(check, "generate", with_another_head)
+    [finding] = generation_of(CHECKPOINTS / "llama-bf16").findings
+    assert (finding.rule, finding.tensors) == ("streaming-mismatch", ["lm_head"])
