@@ -1,5 +1,7 @@
 """`check`, and what it must have in common with `validate`."""
 
+import sys
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -54,6 +56,17 @@ def test_check_runs_only_the_stages_asked_for(tmp_path, monkeypatch, option):
     statuses = {stage["name"]: stage["status"] for stage in report["stages"]}
     assert statuses == {"fetch": "passed", "structure": "passed", "engine": "skipped", "projections": "skipped"}
     assert "projections" in [each["what"] for each in report["not_checked"]]
+
+
+@pytest.mark.parametrize("flags", [[], [f"--engine-python={sys.executable}"]])
+def test_a_config_that_names_none_of_its_stages_leaves_check_them_all(tmp_path, monkeypatch, flags):
+    folder = copy_of("llama-modelopt", tmp_path)
+    plant_nan_scale(folder, PROJECTION)
+    (tmp_path / "config.yaml").write_text("stages: [generation, quality]")
+    monkeypatch.chdir(tmp_path)
+
+    assert run(["check", str(folder), "--config=config.yaml", "--target=sglang:h100", "--out=out", *flags]) == 1
+    assert "nan-block-scale" in [finding["rule"] for finding in report_in(tmp_path / "out")["findings"]]
 
 
 def test_check_refuses_a_flag_for_a_stage_that_it_lacks(capsys):

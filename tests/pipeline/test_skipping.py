@@ -125,6 +125,7 @@ def test_a_model_that_cannot_stream_is_sharded_only_if_that_is_asked_for(pipelin
 
     assert (pipeline.run(stages=stages), pipeline.statuses["shard"]) == ("incomplete", shard)
     assert (pipeline.statuses["generation"], pipeline.reasons["generation"]) == ("error", "planted")
+    assert ("projections" in pipeline.called) == ("projections" in stages)
 
 
 def test_misuse_is_raised(pipeline):

@@ -36,7 +36,9 @@ def inspect(model: str, settings: Settings) -> Report:
 
 def check(model: str, settings: Settings) -> Report:
     """The checkpoint's own bytes, read from the original files."""
-    if set(settings.stages).isdisjoint(CHECK_STAGES):  # the config chooses among another command's stages
+    own = {stage for stage in settings.stages if stage in CHECK_STAGES}
+    # The config chooses among another command's stages. --engine-python adds its own to any choice.
+    if not own or (own == {Stage.ENGINE} and own != set(settings.stages)):
         settings = settings.model_copy(update={"stages": list(CHECK_STAGES)})
     run = Run(CHECK_STAGES, settings)
     require_kernels(settings, CHECK_STAGES)

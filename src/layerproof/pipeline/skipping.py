@@ -11,6 +11,7 @@ from layerproof.core.stages import Stage, Work
 from layerproof.pipeline.results import Results, skipped, unfinished
 from layerproof.report.record import StageResult
 from layerproof.settings import Settings
+from layerproof.stages.context import Context
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,12 @@ def result_without_running(stage: Stage, earlier: Results) -> StageResult | None
         return skipped(stage, reason)
     if stage.work is Work.MODEL and context.cannot_stream is not None:
         return unfinished(stage, settings, context.cannot_stream)
-    needed = next((earlier.stages[name] for name in stage.inputs if name in earlier.stages), None)
+    inputs = stage.requires if _is_not_worth_sharding(context) else stage.inputs
+    needed = next((earlier.stages[name] for name in inputs if name in earlier.stages), None)
     nothing_to_shard = stage is Stage.SHARD and not (context.checkpoint and context.checkpoint.tensors)
     if needed and (needed.summary.name in earlier.without_output or nothing_to_shard):
         return _without_input(stage, settings, needed)
-    if stage is Stage.SHARD and context.cannot_stream is not None and _shards_are_only_streamed(settings):
+    if stage is Stage.SHARD and _is_not_worth_sharding(context):
         return skipped(stage, "only streaming would read the shards, and this checkpoint cannot stream")
     return None
 
@@ -92,5 +94,6 @@ def _without_input(stage: Stage, settings: Settings, needed: StageResult) -> Sta
             return skipped(stage, str(needed.summary.reason))
 
 
-def _shards_are_only_streamed(settings: Settings) -> bool:
-    return all(stage.work is Work.MODEL for stage in settings.stages if Stage.SHARD in (stage, *stage.requires))
+def _is_not_worth_sharding(context: Context) -> bool:
+    needing_shards = (stage for stage in context.settings.stages if Stage.SHARD in (stage, *stage.requires))
+    return context.cannot_stream is not None and all(stage.work is Work.MODEL for stage in needing_shards)
