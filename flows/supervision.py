@@ -17,6 +17,7 @@ from prefect.states import Cancelled, Completed, Failed, State
 
 from layerproof.core.errors import CannotRunError, LayerproofError, UsageError, reason_for
 from layerproof.core.gc_pause import infrequent_gc
+from layerproof.core.paths import expanded
 from layerproof.flows.interrupts import unmasking_interrupts
 from layerproof.flows.paths import refuse_relative_paths, with_advice
 from layerproof.flows.trust import on_this_worker
@@ -147,7 +148,7 @@ def _out_of(settings: object, deployed: bool) -> Path | None:
     """The report's folder, whatever else is wrong with the settings."""
     out = settings.get("out") if isinstance(settings, dict) else getattr(settings, "out", None)
     if isinstance(out, str | Path):
-        return Path(out).expanduser()
+        return expanded(out)
     return worker_settings().out if deployed else None
 
 

@@ -19,6 +19,8 @@ from layerproof.service.definitions import INCOMPLETE
 from layerproof.settings import Settings
 from layerproof.stages.context import Context, StageFunction
 
+MAX_DELAYS = 50  # Prefect takes no more, and repeats the last
+
 # What the futures before a task give it. A task that raised, as for misuse, gives its exception.
 Upstream = Sequence[Results | BaseException]
 
@@ -63,8 +65,9 @@ def uncached_task(function: Callable[..., Any], name: str) -> Task[..., Any]:
 
 
 def with_retries(plain: Task[..., Any], settings: Settings) -> Task[..., Any]:
-    delays = [settings.flow.retry_delay_seconds * 2**retry for retry in range(settings.flow.retries)]
-    return plain.with_options(retries=len(delays), retry_delay_seconds=delays, retry_condition_fn=_is_transient)
+    retries = settings.flow.retries
+    delays = [settings.flow.retry_delay_seconds * 2**retry for retry in range(min(retries, MAX_DELAYS))]
+    return plain.with_options(retries=retries, retry_delay_seconds=delays, retry_condition_fn=_is_transient)
 
 
 def will_retry() -> bool:

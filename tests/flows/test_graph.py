@@ -168,7 +168,8 @@ def test_a_checkpoint_with_no_readable_file_fails_and_skips_what_needs_its_tenso
     assert validate(folder, stages="projections", rules=ignored).state.name == "Incomplete"
 
 
-def test_a_transient_fault_is_retried(validate, monkeypatch):
+@pytest.mark.parametrize("retries", [2, 60])  # Prefect takes at most 50 delays
+def test_a_transient_fault_is_retried(validate, monkeypatch, retries):
     faults = [TransientError("the disk blinked")] * 2
 
     def flaky(*arguments):
@@ -177,7 +178,7 @@ def test_a_transient_fault_is_retried(validate, monkeypatch):
         return check_structure(*arguments)
 
     monkeypatch.setattr("layerproof.stages.structure.check_structure", flaky)
-    run = validate(MODEL, stages="structure", flow=AT_ONCE)
+    run = validate(MODEL, stages="structure", flow=AT_ONCE | {"retries": retries})
 
     assert run.state.is_completed()
     assert run.task_runs()["structure"].run_count == 3

@@ -52,12 +52,19 @@ def test_a_card_has_the_rules_of_the_one_that_it_is_like():
         ("device: cpu\ndevice: cuda", "'device' is given twice"),
         ("- a list", "key: value"),
         ("a: [", "not valid YAML"),
+        ("revision: 2024-13-01", "not valid YAML: month must be in"),
         ("source: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(config, text, words):
     with pytest.raises(UsageError, match=words):
         load_settings(config(text))
+
+
+def test_a_tilde_before_no_users_name_is_part_of_the_path():
+    assert Settings(out="~nobody-of-this-name/report").out.parts[-2:] == ("~nobody-of-this-name", "report")
+    with pytest.raises(UsageError, match="neither a file nor a profile"):
+        load_settings("~nobody-of-this-name/config.yaml")
 
 
 @pytest.mark.parametrize("name", PROFILE_NAMES)

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from layerproof.cli.output import print_lines, text_width
 from layerproof.core.errors import UsageError
+from layerproof.core.paths import expanded
 from layerproof.report.comparison.changes import compare
 from layerproof.report.comparison.side_by_side import has_figures, side_by_side
 from layerproof.report.files import REPORT_JSON, load_report
@@ -38,8 +39,8 @@ def _find(run: str) -> Path:
     unknown = UsageError(f"'{run}' is not a {REPORT_JSON}, a folder with one, a stored run, or a model that has one.")
     if not run:  # an unset variable in a script, which would pass for the working folder
         raise unknown
-    with suppress(OSError, RuntimeError):  # too long for a path, or `~` and no such user
-        path = Path(run).expanduser()
+    with suppress(OSError):  # too long for a path
+        path = expanded(run)
         if path.is_file() or (path / REPORT_JSON).is_file():
             return path
     model, back = (match[1], int(match[2])) if (match := re.fullmatch(r"(.+)~(\d{1,9})", run)) else (run, 0)

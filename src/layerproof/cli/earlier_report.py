@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 
 from layerproof.cli.selftest import REPORT as SELFTEST_REPORT
 from layerproof.core.errors import UsageError
+from layerproof.core.paths import expanded
 from layerproof.report.files import remove_report
 from layerproof.settings.loading import read_yaml
 
@@ -18,11 +18,11 @@ def remove_earlier_report(arguments: Sequence[str]) -> None:
         return
     if arguments[0] in WRITE_NO_REPORT:
         return
-    with suppress(OSError, RuntimeError, ValueError):  # the command will refuse this folder in its own words
+    with suppress(OSError, ValueError):  # the command will refuse this folder in its own words
         if arguments[0] == "selftest":
-            (Path(out).expanduser() / SELFTEST_REPORT).unlink()
+            (expanded(out) / SELFTEST_REPORT).unlink()
         else:
-            remove_report(Path(out).expanduser())
+            remove_report(expanded(out))
 
 
 def _out(arguments: Sequence[str]) -> str | None:
@@ -31,8 +31,8 @@ def _out(arguments: Sequence[str]) -> str | None:
     if given := [*by_set, *_values(arguments, "--out")]:
         return given[-1]
     for config in _values(arguments, "--config"):
-        with suppress(UsageError, RuntimeError, ValueError):
-            if isinstance(out := read_yaml(Path(config).expanduser()).get("out"), str):
+        with suppress(UsageError):
+            if isinstance(out := read_yaml(expanded(config)).get("out"), str):
                 return out
     return None
 

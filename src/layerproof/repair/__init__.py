@@ -18,6 +18,7 @@ from layerproof.checkpoint.loader import start_loader
 from layerproof.core.errors import CannotRunError, UsageError
 from layerproof.core.findings import REPAIR_HINT, Finding
 from layerproof.core.identity import ModelIdentity
+from layerproof.core.paths import expanded
 from layerproof.core.stages import CHECK_STAGES, Stage
 from layerproof.pipeline.commands import LEFT_TO_VALIDATE
 from layerproof.pipeline.preflight import require_kernels
@@ -59,7 +60,7 @@ class RepairRun:
             raise UsageError("--to is empty. Give it a new or empty folder.")
         if bf16 and settings.source is None:
             raise UsageError("--bf16 takes its modules from the model that was quantised. Give --source.")
-        self._to = Path(os.path.realpath(os.path.expanduser(to)))  # noqa: PTH111 - Path's raises for an unknown user
+        self._to = Path(os.path.realpath(expanded(to)))
         out = None if dry_run else settings.out  # a run removes the report that is there
         self._settings = settings = settings.model_copy(update={"stages": list(CHECK_STAGES), "out": out})
         # A model's own code is copied with it, and never run.

@@ -11,6 +11,7 @@ from uuid import UUID
 
 from layerproof.core import progress
 from layerproof.core.errors import TransientError
+from layerproof.core.paths import expanded
 from layerproof.service.server import embedded_server, no_proxy, server_environment
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ def _has_own_server() -> bool:
     if os.environ.get("PREFECT_API_URL"):
         return True
     home = Path(os.environ.get("PREFECT_HOME", "~/.prefect"))
-    profiles = Path(os.environ.get("PREFECT_PROFILES_PATH", home / "profiles.toml")).expanduser()
+    profiles = expanded(os.environ.get("PREFECT_PROFILES_PATH", home / "profiles.toml"))
     if not profiles.is_file() and not any(_contains(Path(name), text) for name, text in PROJECT_FILES.items()):
         return False
     from prefect.settings import get_current_settings

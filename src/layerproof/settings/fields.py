@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from layerproof.core.errors import suggest
+from layerproof.core.paths import expanded
 from layerproof.core.units import GB
 
 
@@ -56,4 +57,4 @@ PathAsText = BeforeValidator(lambda value: str(value) if isinstance(value, Path)
 CommaSeparated = BeforeValidator(_split_commas)
 Gigabytes = Annotated[float, Field(ge=0), BeforeValidator(_gigabytes)]  # 4, "4GB" or "512 MiB"
 # Absolute, because a deployed run starts in a temporary folder.
-LocalPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+LocalPath = Annotated[Path, AfterValidator(lambda path: expanded(path).absolute())]

@@ -9,9 +9,12 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from layerproof.core.errors import UsageError, suggest
+from layerproof.core.paths import expanded
 from layerproof.settings.tree import Settings
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
+
+_BAD_YAML = (yaml.YAMLError, RecursionError, ValueError)  # the last for a date such as 2024-13-01
 
 PROFILES = Path(__file__).parent.parent / "configs"
 PROFILE_NAMES = ("quick", "standard", "nightly")
@@ -69,7 +72,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         raise UsageError(f"--set takes KEY=VALUE, such as quality.max_kl=0.2, not '{text}'.")
     try:
         return key, yaml.load(value, _NoRepeatedKeys) if value == "null" or value.startswith(("[", "{")) else value
-    except (yaml.YAMLError, RecursionError) as error:
+    except _BAD_YAML as error:
         raise UsageError(f"The value of --set {key} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
@@ -79,7 +82,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
             data = yaml.load(file, _NoRepeatedKeys)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except _BAD_YAML as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(data, dict | None):
         raise UsageError(f"{path} must hold `key: value` lines, not a {type(data).__name__}.")
@@ -100,7 +103,7 @@ class _NoRepeatedKeys(yaml.SafeLoader):
 
 
 def _locate(config: str) -> Path:
-    path = Path(config).expanduser()
+    path = expanded(config)
     if path.is_file():
         return path
     if config.lower() in PROFILE_NAMES:

@@ -18,13 +18,14 @@ from pydantic import (
 )
 
 from layerproof.checkpoint.recipe import Recipe
+from layerproof.core.paths import expanded
 from layerproof.settings.fields import AnyCase, CommaSeparated, Gigabytes, LocalPath, Section
 
 
 def _anchored(ref: str) -> str:
     """A path is made absolute, because a deployed run starts in a temporary folder."""
     is_path = ref.startswith((".", "~")) or ref.endswith(".py") or ("/" in ref and Path(ref).exists())
-    return str(Path(ref).expanduser().absolute()) if is_path else ref
+    return str(expanded(ref).absolute()) if is_path else ref
 
 
 def _repo(name: str) -> str:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, NonNegativeInt, model_validator
 
 from layerproof.core.errors import UsageError
+from layerproof.core.paths import expanded
 from layerproof.settings.fields import CommaSeparated, Section
 from layerproof.settings.loading import PROFILE_NAMES, PROFILES, load_settings, merged, parse, read_yaml
 from layerproof.settings.targets import Target
@@ -78,9 +79,9 @@ class WatchListEntry(Section):
         source = _anchored(self.source, base) if self.source and self.source != AUTO else self.source
         settings = dict(self.settings)
         if isinstance(out := settings.get("out"), str):
-            settings["out"] = str(base / Path(out).expanduser())
+            settings["out"] = str(base / expanded(out))
         if isinstance(quality := settings.get("quality"), dict) and isinstance(text := quality.get("text"), str):
-            settings["quality"] = quality | {"text": str(base / Path(text).expanduser())}
+            settings["quality"] = quality | {"text": str(base / expanded(text))}
         return self.model_copy(update={"profile": profile, "source": source, "settings": settings})
 
 
@@ -138,7 +139,7 @@ class WatchedFolder(WatchedMany):
         return self.wildcard("/".join(parts[len(top) :]))
 
     def anchored(self, base: Path) -> Self:
-        folder = base / self.folder.expanduser() if isinstance(self.folder, Path) else self.folder
+        folder = base / expanded(self.folder) if isinstance(self.folder, Path) else self.folder
         return super().anchored(base).model_copy(update={"folder": folder})
 
 
@@ -189,7 +190,7 @@ class WatchList(Section):
 def chosen_watch_list(file: str | Path | None) -> Path | None:
     """The list that an argument or else the environment names."""
     chosen = file or os.environ.get(WATCH_LIST_VARIABLE)
-    return Path(chosen).expanduser().absolute() if chosen else None
+    return expanded(chosen).absolute() if chosen else None
 
 
 def load_watch_list(file: str | Path | None = None) -> WatchList:
@@ -215,4 +216,4 @@ def _anchored(name: str, base: Path) -> str:
     if "://" in name:
         return name
     is_path = name.startswith((".", "~", "/")) or (base / name).exists()
-    return os.path.normpath(base / Path(name).expanduser()) if is_path else name
+    return os.path.normpath(base / expanded(name)) if is_path else name

@@ -15,6 +15,7 @@ from layerproof.checkpoint.selection import (
     weight_files,
 )
 from layerproof.core.errors import UsageError, did_you_mean
+from layerproof.core.paths import expanded
 from layerproof.io.files import LocalFiles, Stamp
 from layerproof.sources.protocol import SPELLINGS, ChangedError, FindDownload, Listing, Location, Origin, json_digest
 
@@ -103,8 +104,7 @@ def nearest_folder(path: Path) -> str | None:
 
 
 def _path(model: str) -> Path:
-    path = unquote(urlsplit(model).path) if model.startswith("file://") else model
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    return expanded(unquote(urlsplit(model).path) if model.startswith("file://") else model)
 
 
 def _folder_of(path: Path) -> Path:

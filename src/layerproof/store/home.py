@@ -8,13 +8,14 @@ from typing import Literal
 from platformdirs import user_data_path
 
 from layerproof.core.errors import UsageError
+from layerproof.core.paths import expanded
 
 Area = Literal["downloads", "shards", "results", "reports", "models", "prefect", "watch"]
 
 
 def home() -> Path:
     chosen = os.environ.get("LAYERPROOF_HOME")
-    return Path(chosen).expanduser().absolute() if chosen else user_data_path("layerproof")
+    return expanded(chosen).absolute() if chosen else user_data_path("layerproof")
 
 
 def area(name: Area) -> Path:
