@@ -20,6 +20,7 @@ from layerproof.stages.structure import check_structure
 from tests.engines.edits import edit_at_random
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.families import HEAD, MOE, ROUTED, save_family
+from tests.support.groups import HARMLESS, MISFITS, with_group_edited
 from tests.support.vllm import NEEDS_VLLM, VLLM
 
 pytestmark = NEEDS_VLLM
@@ -82,3 +83,11 @@ def test_our_verdict_is_the_loaders(seed, vllm, healthy, tmp_path):
     crashed = "a null list" in edits[-1] and "TypeError" in str(asked.unfinished)
     assert crashed or asked.unfinished is None, story
     assert bool(ours) if crashed or errors(asked) else ours.keys() <= BY_DESIGN.keys(), story
+
+
+@pytest.mark.parametrize("case", MISFITS | HARMLESS)
+def test_the_loader_refuses_just_the_groups_that_we_do(case, vllm, tmp_path):
+    name, *edit = (MISFITS | HARMLESS)[case]
+    folder = with_group_edited(Fixture(CHECKPOINTS / name, tmp_path / "model", End.LAST), *edit)
+    asked = ask(vllm, open_folder(folder), SETTINGS.targets)
+    assert bool(errors(asked) or asked.unfinished) == (case in MISFITS), (errors(asked), asked.unfinished)

@@ -26,6 +26,7 @@ class Scheme(NamedTuple):
     tile: tuple[int, int] | None = None  # the rows and columns under one FP8 scale
     global_scale: bool = True  # False if NVFP4 weights are declared to have none
     dynamic_inputs: bool = False  # its inputs are quantised with a scale that is measured at run time
+    misfit: str = ""  # a key whose value loaders do not take with this format, as "weights.symmetric false"
 
 
 PLAIN = Scheme(Format.PLAIN)
@@ -112,8 +113,8 @@ def _group(name: str, group: Any) -> tuple[NameList, Scheme]:
 
 
 def fp8_tile(table: Mapping[str, Any]) -> tuple[int, int] | None:
-    if table.get("strategy") == "channel":
-        return 1, sys.maxsize
+    if table.get("strategy") in ("channel", "tensor"):
+        return 1 if table["strategy"] == "channel" else sys.maxsize, sys.maxsize
     match table.get("weight_block_size") or table.get("block_structure"):
         case [int(rows), int(columns)] if min(rows, columns) > 0:
             return rows, columns

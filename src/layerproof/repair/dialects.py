@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from layerproof.formats.dialects.compressed_tensors import NVFP4_ARGUMENTS, NVFP4_PACKED
 from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.formats.weight import Dialect
 
@@ -26,8 +27,8 @@ def _modelopt_config(has_inputs: bool) -> dict[str, Any]:
 
 
 def _compressed_tensors_config(has_inputs: bool) -> dict[str, Any]:
-    scheme = NVFP4 | {"strategy": "tensor_group", "symmetric": True}
-    keys = {"format": "nvfp4-pack-quantized", "quantization_status": "compressed"}
+    scheme = NVFP4 | NVFP4_ARGUMENTS
+    keys = {"format": NVFP4_PACKED, "quantization_status": "compressed"}
     return _one_group(scheme, scheme | {"dynamic": "local"} if has_inputs else None) | keys
 
 

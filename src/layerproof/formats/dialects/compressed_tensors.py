@@ -1,19 +1,39 @@
 """compressed-tensors, which llmcompressor writes."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from layerproof.formats.declaration import PLAIN, Declaration, Rotation, config_groups, exclusions, names_in, typed
+from layerproof.formats.declaration import (
+    PLAIN,
+    Declaration,
+    Rotation,
+    Scheme,
+    config_groups,
+    exclusions,
+    names_in,
+    typed,
+)
+from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.formats.patterns import NameList
 from layerproof.formats.spec import DialectSpec, Suffixes
-from layerproof.formats.weight import Dialect
+from layerproof.formats.weight import Dialect, Format
 
 INTEGER_FORMATS = ("pack-quantized", "int-quantized", "marlin-24")
 RUN_TIME_LOCATIONS = ("input", "output", "k_cache", "q_attn")  # a rotation anywhere else is folded into the weights
+NVFP4_PACKED = "nvfp4-pack-quantized"
+# The values of `format`, by which transformers unpacks a layer and engines choose its scheme.
+STORED_AS = {
+    Format.NVFP4: (NVFP4_PACKED,),
+    Format.MXFP4: ("mxfp4-pack-quantized",),
+    Format.FP8: ("float-quantized", "naive-quantized", "mxfp8-quantized"),
+}
+# Engines have a scheme for NVFP4 only if its weights, and its inputs if they are quantised, have all of these.
+NVFP4_ARGUMENTS = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": BLOCK, "symmetric": True}
 
 
 def _read(file: str, table: Mapping[str, Any]) -> Declaration:
-    excluded, groups = exclusions(table), config_groups(table)
+    excluded, groups = exclusions(table), _groups(table)
     # A name wins over a class. The files do not say which layers are of a family's own classes.
     classes = {entry: scheme for targets, scheme in groups for entry in targets.entries if entry[:1].isupper()}
     others = None if classes.keys() - {"Embedding"} else PLAIN
@@ -28,6 +48,29 @@ def _read(file: str, table: Mapping[str, Any]) -> Declaration:
         status=typed(table, "quantization_status", str),
         rotations=list(_rotations(table)),
     )
+
+
+def _groups(table: Mapping[str, Any]) -> list[tuple[NameList, Scheme]]:
+    groups, written = config_groups(table), typed(table, "config_groups", dict).values()
+    is_mixed = len({scheme.format for _, scheme in groups}) > 1 or table.get("format") == "mixed-precision"
+    shared_format = None if is_mixed else table.get("format")
+    return [
+        (targets, scheme._replace(misfit=next(_misfits(group, scheme.format, shared_format), "")))
+        for (targets, scheme), group in zip(groups, written, strict=True)
+    ]
+
+
+def _misfits(group: Any, format: Format, shared_format: Any) -> Iterator[str]:
+    if format not in STORED_AS or not isinstance(group, dict):
+        return
+    if (stored_as := group.get("format") or shared_format) and stored_as not in STORED_AS[format]:
+        yield f"the format {json.dumps(stored_as):.60}"
+    for side in ("weights", "input_activations") if format is Format.NVFP4 else ("weights",):
+        given = {"symmetric": True} | group[side] if group.get(side) else NVFP4_ARGUMENTS
+        for key in NVFP4_ARGUMENTS if format is Format.NVFP4 else ("symmetric",):
+            value = given.get(key)
+            if (value.lower() if isinstance(value, str) else value) != NVFP4_ARGUMENTS[key]:
+                yield f"{side}.{key} {json.dumps(value):.60}, where {json.dumps(NVFP4_ARGUMENTS[key])} belongs"
 
 
 def _rotations(table: Mapping[str, Any]) -> Iterator[Rotation]:

@@ -6,6 +6,7 @@ from layerproof.checkpoint.description import CONFIG, QUANT_CONFIG
 from layerproof.checkpoint.recipe import Recipe, declared_recipes
 from layerproof.engines.vllm import NESTED_ALGORITHMS
 from layerproof.formats.dialects import nested_text_config
+from layerproof.formats.dialects.compressed_tensors import NVFP4_ARGUMENTS, NVFP4_PACKED
 from layerproof.formats.dialects.modelopt import algorithm_format
 from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.formats.weight import Dialect, Format
@@ -27,13 +28,14 @@ def schemes(context: RepairContext, names: list[str]) -> Steps:
     structure, tables = context.structure, QuantisationTables(context)
     has_inputs = any(weight.input_scale for weight in structure.nvfp4)
     algorithm = _algorithm(context)
+    has_mxfp4 = any(weight.format is Format.MXFP4 for weight in structure.weights)
     for declaration in structure.schemes.declarations if structure.nvfp4 else ():
         table = tables.table(declaration.file)
         layers = list(table["quantized_layers"].values()) if declaration.layers else []
         groups = [group for group in groups_in(table) if (group.get("weights") or {}).get("num_bits") == 4]
         sized = [each for each in (table, *layers) if algorithm_format(str(each.get("quant_algo"))) is Format.NVFP4]
         for each in (*sized, *(group["weights"] for group in groups)):
-            if each.get("group_size") and all(weight.format is not Format.MXFP4 for weight in structure.weights):
+            if each.get("group_size") and not has_mxfp4:
                 each["group_size"] = BLOCK
         for each in sized if not has_inputs else ():
             each["quant_algo"] = W4A16 if each["quant_algo"] == W4A4 else each["quant_algo"]
@@ -44,10 +46,22 @@ def schemes(context: RepairContext, names: list[str]) -> Steps:
                 group["input_activations"] = None
             elif algorithm == W4A4 and declaration.dialect is Dialect.MODELOPT:
                 group["input_activations"] = group.get("input_activations") or NVFP4
+        if declaration.dialect is Dialect.COMPRESSED_TENSORS and not has_mxfp4:
+            _declare_as_nvfp4(table, groups)
     _kv_cache(context, tables)
     yield Left("The tensors are not all of one kind that the config could declare.")
     inputs = "" if has_inputs or not structure.nvfp4 else ": in the weights only, as they have no input scales"
     yield from tables.steps(f"Declared the quantisation as the tensors have it{inputs}.")
+
+
+def _declare_as_nvfp4(table: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+    """Some of compressed-tensors' groups, with the keys that its loaders know NVFP4 by."""
+    for group in groups:
+        for side in filter(group.get, ("weights", "input_activations")):
+            group[side] |= NVFP4_ARGUMENTS
+    for each in (*groups, table) if groups == groups_in(table) else groups:
+        if each.get("format") not in (None, "mixed-precision"):
+            each["format"] = NVFP4_PACKED
 
 
 def _algorithm(context: RepairContext) -> str | None:

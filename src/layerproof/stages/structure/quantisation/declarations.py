@@ -114,7 +114,7 @@ def linear_layers(context: StructureContext) -> list[Weight]:
     """Whatever is quantised, and the plain matrices that are known to be Linears by their name or by their peers."""
     matrices = [weight for weight in context.weights if len(weight.shape) == 2 or weight.is_stack]
     quantised_parts = {context.roles[weight.name].part for weight in matrices if weight.format is not Format.PLAIN}
-    is_tied = context.architecture.config.get("tie_word_embeddings", True)
+    is_tied = not context.config.needs_head
 
     def is_linear(weight: Weight) -> bool:
         role = context.roles[weight.name]
@@ -192,10 +192,11 @@ def _other_tiles(weight: Weight, scheme: Scheme, declaration: Declaration, head:
 
 def _other_format(weight: Weight, scheme: Scheme, declaration: Declaration) -> str:
     declares = f"but {declaration.file} declares"
+    misfit = scheme.misfit and f"is stored as {weight.format.upper()}, {declares} {scheme.misfit}"
     if scheme.format not in (weight.format, Format.PLAIN):
         return f"is stored as {weight.format.upper()}, {declares} {scheme.algorithm or scheme.format.upper()}"
     if weight.format is not Format.NVFP4 or weight.defect:
-        return ""
+        return misfit
     assert weight.dialect is not None
     if (dialect := declaration.dialect or Dialect.MODELOPT) not in (weight.dialect, weight.dialect.spec.declared_as):
         return f"has the tensor names of {weight.dialect}, {declares} {dialect}"
@@ -207,7 +208,7 @@ def _other_format(weight: Weight, scheme: Scheme, declaration: Declaration) -> s
         return f"has AWQ's pre_quant_scale, {declares} {scheme.algorithm or 'plain NVFP4'}, which ignores it"
     if weight.lora_a is None and scheme.algorithm == "NVFP4_SVD":
         return f"has no low-rank factors, {declares} NVFP4_SVD"
-    return ""
+    return misfit
 
 
 def _disagreements(context: StructureContext, linears: list[Weight]) -> Iterator[Finding]:
