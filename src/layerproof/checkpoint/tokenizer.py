@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, loaded as engines load it. The functions run in the loader's process."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 
+TIKTOKEN_LINE = re.compile(rb"[\w+/=]+ \d+\s")
 PLAIN_TEXT = "The ferry left at 9, and we waited"
 
 
@@ -66,7 +68,22 @@ def describe_tokenizer(folder: Path, choice: ClassChoice) -> TokenizerDescriptio
     except BaseException as error:  # a panic in Rust is no Exception
         reason = " ".join(f"{type(error).__name__}: {error}".replace(f"{folder}/", "").split())
         is_converted = not (folder / TOKENIZER).exists()  # from SentencePiece's or tiktoken's file, by their packages
+        if destroyed := is_converted and next(filter(_is_no_vocabulary, folder.glob("*.model")), None):
+            return LoadFailure(f"{destroyed.name} is neither SentencePiece's nor tiktoken's", lacks_a_package=False)
         return LoadFailure(reason[:300], isinstance(error, ImportError) or (is_converted and "install" in reason))
+
+
+def _is_no_vocabulary(file: Path) -> bool:
+    """transformers takes any file that SentencePiece refuses for tiktoken's, and so asks for that package."""
+    try:
+        from sentencepiece import SentencePieceProcessor
+
+        SentencePieceProcessor(model_file=str(file))
+    except ImportError:
+        return False
+    except (RuntimeError, OSError):
+        return not TIKTOKEN_LINE.match(file.read_bytes())
+    return False
 
 
 def added_around(tokenizer: Any) -> tuple[list[int], list[int]]:

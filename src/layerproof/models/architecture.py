@@ -107,8 +107,11 @@ def declared_shapes(architecture: Architecture) -> AllowedShapes:
         "norm": [(hidden,)],
         "input_layernorm": [(hidden,)],
         "post_attention_layernorm": [(hidden,)],
+        "pre_feedforward_layernorm": [(hidden,)],
+        "post_feedforward_layernorm": [(hidden,)],
         "mlp.gate": [(architecture.experts, hidden)],
         "mlp.router": [(architecture.experts, hidden)],
+        "mlp.gate.bias": [(architecture.experts,)],
         **{f"self_attn.{leaf}": allowed for leaf, allowed in _attention(architecture).items()},
     }
     dense = architecture.size("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size")
@@ -160,4 +163,10 @@ def _attention(architecture: Architecture) -> AllowedShapes:
         "kv_proj": [(groups and key, hidden)],
         "o_a_proj": [(groups * o_rank, groups and heads * key // groups)],
         "o_b_proj": [(hidden, groups * o_rank)],
+        "q_a_layernorm": [(q_rank,)],
+        "kv_a_layernorm": [(kv_rank,)],
+        # Over one head, over all of them, or over each by itself. DeepSeek-V4's is over the query's latent.
+        "q_norm": [(q_rank or key,), (heads * key,), (heads, key)],
+        "k_norm": [(0 if kv_rank else key,), (kv_heads * key,), (kv_heads, key)],
+        "sinks": [(heads,)],
     }

@@ -11,6 +11,7 @@ class Family:
     known_shapes: bool = False  # the formulas in architecture.py hold; elsewhere a weight may differ by design
     layer_parts: tuple[str, ...] = ()  # every layer has these
     all_or_none: tuple[str, ...] = ()  # if one layer has such a part, under any spelling, all do
+    outer_parts: tuple[tuple[str, str], ...] = ()  # one outside the layers, and the part of a layer that calls for it
     first_layer_lacks: str | None = None  # with nothing in the config to say so
     router_bias: bool = False  # which balances the experts' load
     final_norm: bool = True
@@ -44,6 +45,7 @@ _ROWS = {
     "deepseek_v4": Family(
         known_shapes=True,
         all_or_none=("self_attn.sinks", "self_attn.q_norm", "self_attn.kv_norm", *_HYPER_CONNECTIONS),
+        outer_parts=tuple((f"hc_head.hc_{leaf}", f"attn_hc.{leaf}") for leaf in ("base", "fn", "scale")),
         has_v4_cache=True,
     ),
     """ministral3 smollm3 granite granitemoe olmo olmo2 olmo3 olmoe cohere cohere2 seed_oss qwen3_next qwen2_5_vl_text

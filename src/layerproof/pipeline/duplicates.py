@@ -30,8 +30,11 @@ EXPLAINED_BY_SUBJECT = {
     "routing-not-declared": "config-differs",
     "token-past-embedding": "chat-template-differs",
     "unexpected-layer": "config-differs",
+    "wrong-architecture": "config-differs",
     **dict.fromkeys(ON_STORED_VALUES, "bad-offsets"),
 }
+# A rule that goes by signs, and the one that compares the whole with the source's.
+EXPLAINED_BY_ANY = dict.fromkeys(("bos-lost", "eos-appended", "tokenizer-garbles"), "tokenizer-differs")
 
 
 def without_duplicates(findings: Sequence[Finding]) -> list[Finding]:
@@ -54,6 +57,8 @@ def _explained_by(finding: Finding, findings: Sequence[Finding]) -> list[str]:
     if finding.severity == "info":
         return []
     as_grave = [other for other in findings if other.severity in ("error", finding.severity)]
+    if (whole := EXPLAINED_BY_ANY.get(finding.rule)) and any(other.rule == whole for other in as_grave):
+        return [whole]
     return _by_subjects(finding, as_grave) or _by_tensors(finding, as_grave)
 
 

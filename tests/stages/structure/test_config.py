@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from layerproof.checkpoint.loader import LoaderError
 from layerproof.checkpoint.opening import open_folder
 from layerproof.pipeline.commands import inspect
+from layerproof.pipeline.duplicates import without_duplicates
 from layerproof.settings import Settings
 from layerproof.stages.structure import check_structure
 from tests.support.checkpoints import CHECKPOINTS, copy_of
@@ -39,7 +40,7 @@ def outcome_of(model, source=None, **settings):
 
 def assert_finds(outcome, expected, words=""):
     """`expected` is "severity rule", or None."""
-    findings = [finding for finding in outcome.findings if finding.rule != "missing-mtp"]
+    findings = [finding for finding in without_duplicates(outcome.findings) if finding.rule != "missing-mtp"]
     assert [f"{finding.severity} {finding.rule}" for finding in findings] == ([expected] if expected else [])
     assert all(words in finding.message for finding in findings)
 
@@ -335,3 +336,71 @@ def test_a_projector_is_no_vision_tower(tmp_path):
     tensors = {name: each for name, each in load_file(folder / "model.safetensors").items() if "vision" not in name}
     save_file(tensors | {"multi_modal_projector.linear_1.weight": torch.ones(128, 32)}, folder / "model.safetensors")
     assert_finds(outcome_of(folder), "warning missing-weight", "vision tower")
+
+
+def test_a_config_with_no_keys(tmp_path):
+    empty, healthy = edited("llama-bf16", tmp_path, files={"config.json": {}}), CHECKPOINTS / "llama-bf16"
+    for source in (None, healthy):
+        assert_finds(outcome_of(empty, source), "error config-refused", "no keys")
+    assert "config.json against the source's" in [each.what for each in outcome_of(healthy, empty).not_checked]
+
+
+@pytest.mark.parametrize("with_source", [False, True])
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("llama-bf16", "num_hidden_layers", 0),
+        ("llama-bf16", "intermediate_size", 0),
+        ("llama-bf16", "hidden_size", 0),
+        ("llama-bf16", "vocab_size", -1),
+        ("qwen3-moe-bf16", "num_local_experts", 0),
+        ("deepseek-v3-bf16", "n_shared_experts", 0),
+        ("deepseek-v3-bf16", "q_lora_rank", None),
+    ],
+)
+def test_a_size_of_nothing_for_tensors_that_are_there(name, key, value, with_source, tmp_path):
+    outcome = outcome_of(edited(name, tmp_path, {key: value}), CHECKPOINTS / name if with_source else None)
+    assert_finds(outcome, "error impossible-config", f"{key} is {json.dumps(value)}, though the checkpoint has")
+
+
+def test_a_size_of_nothing_for_a_part_that_the_model_lacks(tmp_path):
+    assert_finds(outcome_of(edited("qwen3-moe-bf16", tmp_path, {"intermediate_size": 0})), None)
+
+
+@pytest.mark.parametrize(
+    ("rope", "words"),
+    [
+        ({"rope_theta": None}, "rope_theta is null"),
+        ({"rope_theta": "1e4"}, 'rope_theta is "1e4"'),
+        ({"rope_theta": 10_000}, None),
+    ],
+)
+def test_a_rotary_base_that_is_no_number(rope, words, tmp_path):
+    model = edited("llama-bf16", tmp_path, {"rope_parameters": {"rope_type": "default"} | rope})
+    assert_finds(outcome_of(model), words and "error impossible-config", words or "")
+
+
+def test_a_source_that_shares_a_fault_does_not_excuse_it(tmp_path):
+    model, source = (edited(name, tmp_path, {"attention_bias": True}) for name in ("llama-ct", "llama-bf16"))
+    assert_finds(outcome_of(model, source), "error missing-weight", "attention_bias")
+    assert_finds(outcome_of(model, CHECKPOINTS / "llama-bf16"), "error config-differs", "attention_bias")
+
+
+def test_ignoring_the_comparison_keeps_what_shows_without_a_source(tmp_path):
+    model = edited("llama-bf16", tmp_path, {"architectures": ["Gemma2ForCausalLM"]})
+    for rules, expected in (({}, "config-differs"), ({"config-differs": "ignore"}, "wrong-architecture")):
+        report = inspect(str(model), Settings(source=str(CHECKPOINTS / "llama-bf16"), rules=rules))
+        assert [finding.rule for finding in report.findings] == [expected]
+
+
+def test_what_a_damaged_file_of_the_source_prevents_is_listed(tmp_path):
+    source = edited("llama-bf16", tmp_path, files={"generation_config.json": '{"eos_token_id": 2'})
+    listed = [each.what for each in outcome_of(CHECKPOINTS / "llama-ct", source).not_checked]
+    assert listed == ["the stop tokens against the source's", "the sampling defaults against the source's"]
+
+
+@pytest.mark.parametrize(("name", "expected"), [("model-00001-of-00001", "warning missing-file"), ("model", None)])
+def test_a_lone_shard_needs_its_index(name, expected, tmp_path):
+    model = copy_of("llama-bf16", tmp_path)
+    (model / "model.safetensors").rename(model / f"{name}.safetensors")
+    assert_finds(outcome_of(model), expected)

@@ -308,7 +308,7 @@ def test_a_norm_in_every_layer_that_the_family_lacks_is_a_stray(copy, model, con
     fixture = copy(model)
     fixture.config |= config
     for layer in range(fixture.config["num_hidden_layers"]):
-        fixture.tensors.setdefault(f"model.layers.{layer}.self_attn.q_norm.weight", torch.ones(16))
+        fixture.tensors.setdefault(f"model.layers.{layer}.self_attn.q_norm.weight", torch.ones(32))
     assert errors(fixture, VLLM) == ["stray-tensor"] * is_stray
 
 

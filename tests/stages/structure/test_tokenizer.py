@@ -1,16 +1,20 @@
 """The tokenizer, the chat template and the stop tokens: damage is found, and another way of saving is not."""
 
 import shutil
+from base64 import b64encode
 from importlib.metadata import version
+from io import BytesIO
 
 import pytest
+from sentencepiece import SentencePieceTrainer
 
 from layerproof.checkpoint.chat import TEMPLATE_FILE
 from layerproof.checkpoint.description import GENERATION_CONFIG
 from layerproof.checkpoint.opening import open_folder
-from layerproof.checkpoint.tokenizer import SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG
+from layerproof.checkpoint.tokenizer import PLAIN_TEXT, SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG
 from layerproof.formats.weight import Dialect
 from layerproof.pipeline.commands import check, inspect
+from layerproof.pipeline.duplicates import without_duplicates
 from layerproof.selftest.faults import FAULTS
 from layerproof.selftest.faults.tokenizer import TRUNCATION, editing
 from layerproof.selftest.fixture import End, Fixture
@@ -49,7 +53,7 @@ def outcome_of(model, source=None):
 def verdicts(model, source=None):
     outcome = outcome_of(model, source)
     assert outcome.not_checked == []
-    return [f"{finding.severity} {finding.rule}" for finding in outcome.findings]
+    return [f"{finding.severity} {finding.rule}" for finding in without_duplicates(outcome.findings)]
 
 
 def update(path, **changes):
@@ -66,7 +70,7 @@ def write(path, text):
 def test_a_planted_fault_gives_one_finding(fault, healthy, tmp_path):
     fixture = Fixture(healthy[0], tmp_path / "model", End.LAST)
     culprit = fault.plant_in(fixture)
-    findings = outcome_of(fixture.folder, healthy[1] if fault.with_source else None).findings
+    findings = without_duplicates(outcome_of(fixture.folder, healthy[1] if fault.with_source else None).findings)
     assert (fault.miss(culprit, findings), len(findings)) == (None, 1)
 
 
@@ -394,3 +398,35 @@ def test_splitting_special_tokens_only_harms_a_chat_template(model):
 def test_a_template_may_forget_early_turns_but_not_the_last(turns, expected, model):
     write(model / TEMPLATE_FILE, TEMPLATE.replace("in messages", f"in messages{turns}"))
     assert verdicts(model) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b"version https://git-lfs", ["lfs-pointer"]),
+        (b"", ["unreadable-file"]),
+        (bytes(range(255, 0, -1)), ["tokenizer-does-not-load"]),
+    ],
+    ids=["pointer", "empty", "garbage"],
+)
+def test_a_destroyed_vocabulary_is_not_put_down_to_a_missing_package(content, expected, model):
+    (model / TOKENIZER).unlink()
+    (model / "tokenizer.model").write_bytes(content)
+    assert [finding.rule for finding in outcome_of(model).findings if finding.severity == "error"] == expected
+
+
+def test_a_vocabulary_of_sentencepiece_or_tiktoken_is_no_fault(model):
+    (model / TOKENIZER).unlink()
+    update(model / TOKENIZER_CONFIG, tokenizer_class="LlamaTokenizer")
+    ranks = b"".join(b"%s %d\n" % (b64encode(bytes([rank])), rank) for rank in range(200))
+    trained = BytesIO()
+    SentencePieceTrainer.train(sentence_iterator=iter([PLAIN_TEXT]), model_writer=trained, model_type="char")
+    for content in (ranks, trained.getvalue()):
+        (model / "tokenizer.model").write_bytes(content)
+        assert "tokenizer-does-not-load" not in [finding.rule for finding in outcome_of(model).findings]
+
+
+def test_a_source_does_not_hide_a_rule_that_was_made_an_error(model, source):
+    update(model / TOKENIZER_CONFIG, add_eos_token=True)
+    for rules, verdict in (({}, "pass"), ({"eos-appended": "error"}, "fail")):
+        assert inspect(str(model), Settings(source=str(source), rules=rules)).verdict == verdict

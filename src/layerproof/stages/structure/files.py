@@ -124,11 +124,9 @@ INDEX_MISMATCH = Rule(
 def index_agreement(context: StructureContext) -> Findings:
     checkpoint = context.checkpoint
     if checkpoint.index is None:
-        if (
-            INDEX not in checkpoint.files.sizes
-            and len(checkpoint.headers) > 1
-            and SINGLE_FILE not in checkpoint.headers
-        ):
+        files = checkpoint.headers
+        is_sharded = len(files) > 1 or any("-of-" in name for name in files)
+        if INDEX not in checkpoint.files.sizes and is_sharded and SINGLE_FILE not in files:
             message = f"{INDEX} is absent. Engines then load every safetensors file; transformers loads none."
             yield MISSING_FILE.at(message, [INDEX], severity="warning")
         return

@@ -6,6 +6,7 @@ from layerproof.checkpoint.loader import LoaderError, ask_loader
 from layerproof.core.findings import Finding, NotChecked, Rule
 from layerproof.models.drafts import declares_draft
 from layerproof.models.families import DEEPSEEK_LINE, SAME_MODEL_TYPE, family_of
+from layerproof.stages.structure.configs.differences import value_due
 from layerproof.stages.structure.configs.source_config import identity_differences
 from layerproof.stages.structure.context import Findings, StructureContext
 
@@ -31,15 +32,15 @@ def architectures(context: StructureContext) -> Findings:
             except LoaderError as error:
                 yield NotChecked(what=f"the architectures in {CONFIG}", why=str(error))
                 return
-            if finding and not _source_shows_it(context, finding):
-                yield finding
+            if finding:
+                yield finding.model_copy(update={"subjects": _names_due(context)})
 
 
-def _source_shows_it(context: StructureContext, finding: Finding) -> bool:
-    """Then config-differs has said so, and has given the right name."""
+def _names_due(context: StructureContext) -> frozenset[str]:
+    """Those of the source, which config-differs gives."""
     source = context.source_config
     differences = identity_differences(context.config, source) if source and source.written else ()
-    return any(difference.severity in ("error", finding.severity) for difference in differences)
+    return frozenset(value_due(difference.what, difference.theirs) for difference in differences)
 
 
 def _judged(context: StructureContext, name: str, owners: list[str]) -> Finding | None:

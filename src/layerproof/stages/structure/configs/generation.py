@@ -61,6 +61,9 @@ def generation_config(context: StructureContext) -> Findings:
         is_greedy = theirs.get("do_sample") is True and not ours.get("do_sample")
         greedy = [ConfigDifference("do_sample", ours.get("do_sample"), True, "warning")] * is_greedy
         yield from differences_in(GENERATION_CONFIG, [*differences, *greedy])
+    elif context.source:
+        why = f"the source's {GENERATION_CONFIG} cannot be read"
+        yield NotChecked(what="the sampling defaults against the source's", why=why)
 
 
 def _refusal(checkpoint: Checkpoint) -> Findings:

@@ -1,8 +1,9 @@
 """Does config.json call for a model that can be built, and for the one whose tensors these are?
 
-It is asked only of a well-known family's own class. With a source, the comparison of the two configs says more.
+It is asked only of a well-known family's own class. Where a source differs, the comparison with it says more.
 """
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from layerproof.checkpoint.description import CONFIG
 from layerproof.core.findings import Violation
 from layerproof.formats.dialects.foreign import is_opaque
 from layerproof.models.config_keys import ACTIVATION_KEYS, ACTIVATIONS
-from layerproof.models.names import Role
+from layerproof.models.names import Role, role_of
 from layerproof.models.rope import ROPE_TYPES, rope_tables
 from layerproof.stages.structure.configs.values import IMPOSSIBLE_CONFIG
 from layerproof.stages.structure.context import Findings, StructureContext
@@ -19,11 +20,12 @@ from layerproof.stages.structure.tensors.parts import MISSING_WEIGHT
 
 def _declared(context: StructureContext) -> dict[str, Any]:
     """The language model's values that its class has a use for. Empty where the question is not asked."""
-    config = context.config
-    if context.source or config.has_own_class or not context.architecture.family.known_shapes:
+    config, source = context.config, context.source_config
+    if config.has_own_class or not context.architecture.family.known_shapes:
         return {}
     fields = {field.removeprefix("text_config.") for field in config.fields}
-    return {key: value for key, value in config.resolved_text.items() if key in fields}
+    theirs = source.resolved_text if source else config.resolved_text
+    return {key: value for key, value in config.resolved_text.items() if key in fields and value == theirs.get(key)}
 
 
 def unknown_functions(context: StructureContext) -> Findings:
@@ -37,9 +39,20 @@ def unknown_functions(context: StructureContext) -> Findings:
         yield IMPOSSIBLE_CONFIG.at(message, [CONFIG], severity="warning")
 
 
+def rope_numbers(context: StructureContext) -> Findings:
+    """transformers takes any value here, and fails when it builds the model."""
+    declared = _declared(context)
+    tables = rope_tables(declared).values() if declared.get("rope_parameters") else ()
+    given = ((key, table[key]) for table in tables for key in ("rope_theta", "factor") if key in table)
+    for key, value in [(key, value) for key, value in given if type(value) not in (int, float)][:1]:
+        yield IMPOSSIBLE_CONFIG.at(f"In {CONFIG}, {key} is {json.dumps(value):.40}, which is no number.", [CONFIG])
+
+
 def parts_called_for(context: StructureContext) -> Findings:
     declared = _declared(context)
     if not declared or context.has_unread_shard or context.checkpoint.is_draft:
+        return
+    if any(context.in_decoder(role_of(weight.name)) for weight in context.matching.missing):
         return
     if not is_opaque(context.checkpoint.foreign_dialect):
         roles = [role for role in context.condensed.roles.values() if context.in_decoder(role)]
@@ -74,4 +87,4 @@ def _mlps(context: StructureContext, declared: Mapping[str, Any], roles: list[Ro
             yield Violation(f"{name}.mlp", f"is dense, where {key} in {CONFIG} calls for experts")
 
 
-CHECKS = [unknown_functions, parts_called_for]
+CHECKS = [unknown_functions, rope_numbers, parts_called_for]

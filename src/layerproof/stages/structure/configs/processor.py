@@ -56,7 +56,7 @@ class ProcessorFiles:
 
 
 def processor(context: StructureContext) -> Findings:
-    if not _is_multimodal(context):
+    if not _needs_a_processor(context):
         return
     ours = ProcessorFiles(context.checkpoint)
     theirs = ProcessorFiles(context.source) if context.source else None
@@ -75,7 +75,7 @@ def processor(context: StructureContext) -> Findings:
         yield NotChecked(what="whether processor files are absent", why="the family may need none; give --source")
 
 
-def _is_multimodal(context: StructureContext) -> bool:
+def _needs_a_processor(context: StructureContext) -> bool:
     """A language model that is released alone may keep its tower's config."""
     config = context.checkpoint.config
     if config.get("language_model_only") is True or not any(isinstance(config.get(key), dict) for key in TOWERS):

@@ -72,7 +72,10 @@ class ComparedConfig:
 
 def against_source(context: StructureContext) -> Findings:
     config, source = context.config, context.source_config
-    if not (context.source and source and config.written and source.written):
+    if not (context.source and source and config.written):
+        return
+    if not source.written:
+        yield NotChecked(what=f"{CONFIG} against the source's", why="the source's has no keys")
         return
     if context.checkpoint.is_draft != context.source.is_draft:
         why = "only one of the two is a draft model"
@@ -96,7 +99,7 @@ def against_source(context: StructureContext) -> Findings:
     differences += _slight_differences(context, ours, theirs)
     if config.tying.top is True and source.tying.top is False:
         differences.append(ConfigDifference(TIE, True, False))
-    impossible = impossible_keys(context)  # which have their own rule
+    impossible = set(map(_in_words, impossible_keys(context)))  # which have their own rule
     yield from differences_in(CONFIG, (each for each in differences if each.what not in impossible))
     if unjudged:
         what = (
@@ -197,7 +200,11 @@ def _difference(key: str, ours: ComparedConfig, theirs: ComparedConfig, severity
         one = "null"
     elif one is not None and key not in ours.written and not isinstance(one, list):
         one = f"absent, which means {one},"
-    return ConfigDifference(LAYER_COUNT if key == "num_hidden_layers" else key, one, other, severity)
+    return ConfigDifference(_in_words(key), one, other, severity)
+
+
+def _in_words(key: str) -> str:
+    return LAYER_COUNT if key == "num_hidden_layers" else key
 
 
 CHECKS = [against_source]

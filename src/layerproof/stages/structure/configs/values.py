@@ -1,14 +1,15 @@
 """Does transformers load config.json, and can a model be run with its values?"""
 
+import json
 import math
 from collections.abc import Iterator
 
-from layerproof.checkpoint.description import CONFIG, Checkpoint
+from layerproof.checkpoint.description import CONFIG, PARAMS, Checkpoint
 from layerproof.core.findings import NotChecked, Rule
 from layerproof.engines import ENGINES
 from layerproof.formats.weight import Weight
 from layerproof.io.tensors import DTYPES, WIDE_FLOATS
-from layerproof.models.config_keys import flattened
+from layerproof.models.config_keys import EXPERT_COUNTS, flattened
 from layerproof.stages.structure.context import Findings, StructureContext
 
 CONFIG_REFUSED = Rule(
@@ -23,9 +24,11 @@ CONFIG_REFUSED = Rule(
 
 def refusal(context: StructureContext) -> Findings:
     config = context.config
-    if CONFIG not in context.checkpoint.files.sizes or not config.written or config.failure:
+    if CONFIG not in context.checkpoint.files.sizes or context.text.is_damaged(CONFIG, PARAMS) or config.failure:
         return
-    if config.refusal is None and config.resolved is None:
+    if not config.written:
+        yield CONFIG_REFUSED.at(f"transformers refuses {CONFIG}: it has no keys.", [CONFIG])
+    elif config.refusal is None and config.resolved is None:
         why = f"transformers has no class for the model type {str(config.written.get('model_type'))[:80]!r}"
         yield NotChecked(what=f"the types and defaults of the values in {CONFIG}", why=why)
     elif is_refused(context):
@@ -59,10 +62,7 @@ IMPOSSIBLE_CONFIG = Rule(
 
 def impossible_values(context: StructureContext) -> Findings:
     architecture = context.architecture
-    chosen, experts = architecture.size("num_experts_per_tok"), architecture.experts
-    if chosen > experts > 1:
-        yield IMPOSSIBLE_CONFIG.at(f"{CONFIG} sends each token to {chosen} of {experts} experts.", [CONFIG])
-    elif parts := list(_impossible(context)):
+    if parts := list(_impossible(context)):
         yield IMPOSSIBLE_CONFIG.at(f"In {CONFIG}, {'; '.join(parts[:5])}.", [CONFIG], count=len(parts))
     end, vocabulary = architecture.size("eos_token_id"), architecture.size("vocab_size")
     if end >= vocabulary > 0:
@@ -91,6 +91,39 @@ def _impossible(context: StructureContext) -> Iterator[str]:
     resolved = context.config.resolved_text
     if "sliding_attention" in str(resolved.get("layer_types")) and resolved.get("sliding_window", 1) is None:
         yield "sliding_window is null, though layer_types has sliding layers"
+    if architecture.family.known_shapes and not context.config.has_own_class:
+        yield from _sizes_of_nothing(context)
+
+
+# The keys that can give a size, and a part that no model has if that size is 0.
+_SIZED_PARTS = {
+    ("num_hidden_layers",): "self_attn.",
+    ("vocab_size",): "embed_tokens",
+    ("hidden_size",): "embed_tokens",
+    ("num_attention_heads",): "self_attn.",
+    ("num_key_value_heads",): "self_attn.k_proj",
+    ("q_lora_rank",): "self_attn.q_a_proj",
+    ("kv_lora_rank",): "self_attn.kv_b_proj",
+    ("v_head_dim",): "self_attn.kv_b_proj",
+    ("intermediate_size", "intermediate_size_mlp", "dense_intermediate_size"): "mlp.down_proj",
+    ("moe_intermediate_size",): "mlp.experts",
+    EXPERT_COUNTS: "mlp.experts",
+    ("n_shared_experts",): "mlp.shared_experts.",
+    ("shared_expert_intermediate_size",): "mlp.shared_expert.",
+}
+
+
+def _sizes_of_nothing(context: StructureContext) -> Iterator[str]:
+    """The other checks take a size that is not positive for one that is not given."""
+    values = {**context.architecture.config, **context.config.resolved_text}  # a class may fill in a null
+    for keys, part in _SIZED_PARTS.items():
+        given = {key: values[key] for key in keys if key in values and isinstance(values[key], int | None)}
+        if given and all((size or 0) <= 0 for size in given.values()):
+            roles = context.condensed.roles.items()
+            sized = (name for name, role in roles if role.part.startswith(part) and role.stack in ("", context.decoder))
+            if name := next(sized, None):
+                key = max(given, key=context.architecture.config.__contains__)
+                yield f"{key} is {json.dumps(given[key])}, though the checkpoint has {name}"
 
 
 def _is_in_range(key: str, value: float) -> bool:

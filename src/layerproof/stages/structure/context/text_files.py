@@ -20,7 +20,7 @@ from layerproof.checkpoint.tokenizer import (
     TokenizerDescription,
     describe_tokenizer,
 )
-from layerproof.io.files import read_json
+from layerproof.io.files import is_lfs_pointer, read_json
 from layerproof.models.config_keys import GENERATES_TEXT
 
 
@@ -39,6 +39,9 @@ class TextFiles:
                 self._tables[name] = read_json(files, name)
             except (ValueError, OSError) as error:
                 self.damage.append(unreadable(files, name, error))
+        for name in () if TOKENIZER in files.sizes else self.vocabulary_files:  # some are only read by its own code
+            if not files.sizes[name] or is_lfs_pointer(files, name):
+                self.damage.append(unreadable(files, name, ValueError("it is empty")))
         self.tokenizer_config = self._tables.get(TOKENIZER_CONFIG, {})
         self.generation_config = self._tables.get(GENERATION_CONFIG)
         self.main_file = TOKENIZER if TOKENIZER in files.sizes else next(iter(self.vocabulary_files), TOKENIZER)
@@ -73,7 +76,7 @@ class TextFiles:
         """The tokenizer, or its fault, or why nothing can be said of it."""
         if not self.vocabulary_files:
             return "there is no tokenizer"
-        if self.is_damaged(TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP):
+        if self.is_damaged(TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, *self.vocabulary_files):
             return "a file of the tokenizer cannot be read"
         if self.checkpoint.params is not None and self.main_file != TOKENIZER:
             return f"engines read {self.main_file} with mistral-common, which layerproof does not run"

@@ -7,8 +7,17 @@ from statistics import median
 
 from layerproof.core.findings import Rule, Severity, Violation
 from layerproof.engines.engine import FUSED_GROUPS
+from layerproof.io.tensors import FP8_FLOATS, WIDE_FLOATS
 from layerproof.stages.structure.context import Findings, StructureContext, graded
-from layerproof.stages.structure.context.scale_values import GLOBAL, INPUT, KV, ScalarScale, is_alive, typical_scale
+from layerproof.stages.structure.context.scale_values import (
+    GLOBAL,
+    INPUT,
+    KV,
+    KV_ENDINGS,
+    ScalarScale,
+    is_alive,
+    typical_scale,
+)
 
 BAD_GLOBAL_SCALE = Rule(
     "bad-global-scale",
@@ -26,7 +35,7 @@ BAD_INPUT_SCALE = Rule(
 )
 BAD_KV_SCALE = Rule(
     "bad-kv-scale",
-    summary="A KV-cache scale is zero, negative or not finite.",
+    summary="A KV-cache scale is zero, negative, not finite or an integer.",
     why="With a quantised cache, vLLM stops on an assertion or attention returns garbage.",
     hint="Calibrate the KV cache again, or remove all its scales so that engines use 1.0.",
 )
@@ -76,6 +85,7 @@ def scale_values(context: StructureContext) -> Findings:
     for kind, rule in RULE_FOR.items():
         invalid = (scale for scale in scalar_scales if scale.kind is kind and not scale.is_valid)
         yield from graded(rule, (_case(context, scale, "", "error") for scale in invalid))
+    yield from BAD_KV_SCALE.over(_kv_scales_cast_to_integers(context))
     absurd, outliers, dead = [], [], _dead_experts(context)
     for scale, usual, has_peers in _with_medians(context):
         if detail := _absurdity(scale, usual, is_dead=_expert_of(scale) in dead):
@@ -91,6 +101,12 @@ def scale_values(context: StructureContext) -> Findings:
             outliers.append(_case(context, scale, detail, severity, abs(math.log(ratio))))
     yield from graded(ABSURD_SCALE, absurd)
     yield from graded(SCALE_OUTLIER, outliers)
+
+
+def _kv_scales_cast_to_integers(context: StructureContext) -> Iterator[Violation]:
+    for weight in context.condensed.weights:
+        if weight.name.endswith(KV_ENDINGS) and weight.data and weight.data.dtype not in WIDE_FLOATS | FP8_FLOATS:
+            yield Violation(weight.name, f"is {weight.data.dtype}, which cannot hold a scale")
 
 
 def _with_medians(context: StructureContext) -> Iterator[tuple[ScalarScale, float, bool]]:

@@ -71,6 +71,15 @@ FORMS = [
 OUTPUT_GATES = frozenset({"gate_proj", "g_proj"})  # which an attention block may have besides
 BLOCK_NAMES = frozenset({"self_attn", "attention", "mlp", "experts", "*", "shared_expert", "shared_experts"})
 _ROUTER = re.compile(r"gate$|gating|rout")
+_HAS_A_WEIGHT = frozenset().union(*FORMS, {"gate", "router", "input_layernorm", "post_attention_layernorm"})
+_BESIDE_A_WEIGHT = frozenset({"bias", "e_score_correction_bias", "tid2eid"})
+
+
+def left_with_a_bias(context: StructureContext, path: str, peers: list[Node]) -> Iterator[Violation]:
+    """To the block around it, such a module seems to be there."""
+    for node in peers if usual_spelling(path.rpartition(".")[2]) in _HAS_A_WEIGHT else ():
+        if node.children <= _BESIDE_A_WEIGHT and context.is_language_model(node.role):
+            yield Violation(f"{node.name}.weight", f"is absent, though its {min(node.children)} is there")
 
 
 def against_forms(context: StructureContext, path: str, peers: list[Node]) -> Iterator[Violation]:

@@ -147,6 +147,10 @@ def outer_modules(context: StructureContext) -> Findings:
         cases.append(Violation(f"{prefix}embed_tokens", "is absent"))
     if is_pre_norm and not norms and context.architecture.family.final_norm:
         cases.append(Violation(f"{prefix}norm", "is absent"))
+    held = {role.part for role in context.condensed.roles.values() if not context.is_mtp(role)}
+    for part, inner in context.architecture.family.outer_parts:
+        if inner in held and part not in held:
+            cases.append(Violation(prefix + part, "is absent"))
     if is_untied and generates and not heads:
         cases.append(Violation("lm_head", "is absent, and config.json does not tie it to the embedding"))
     elif generates and not heads and context.config.tying.top is None:

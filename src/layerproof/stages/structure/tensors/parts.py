@@ -7,7 +7,13 @@ from layerproof.core.findings import Rule, Severity, Violation
 from layerproof.formats.dialects.foreign import is_opaque
 from layerproof.models.names import Role, role_of, usual_spelling
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first, graded
-from layerproof.stages.structure.tensors.expected_parts import Node, against_family, against_forms, peer_groups
+from layerproof.stages.structure.tensors.expected_parts import (
+    Node,
+    against_family,
+    against_forms,
+    left_with_a_bias,
+    peer_groups,
+)
 
 # No hybrid leaves out only some of these norms, or one of these blocks without its norm.
 CORE_NORMS = frozenset({"input_layernorm", "post_attention_layernorm", "q_a_layernorm", "kv_a_layernorm", "q_norm"})
@@ -34,7 +40,8 @@ def absent_parts(context: StructureContext) -> Findings:
             continue
         peers = [node for node in group if not _borrows_keys(context, node)]
         cases |= {case.tensor: (case, severity) for case, severity in _against_peers(context, peers)}
-        for case in (*_absent_norms(context, peers), *against_forms(context, path, peers)):
+        expected = (*against_forms(context, path, peers), *left_with_a_bias(context, path, peers))
+        for case in (*_absent_norms(context, peers), *expected):
             cases[case.tensor] = case, "error"
     witnessed = {role_of(name) for name, (_, severity) in cases.items() if severity == "error"}
     cases |= {case.tensor: (case, "error") for case in against_family(context) if not _is_reported(case, witnessed)}

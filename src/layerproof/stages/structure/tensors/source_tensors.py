@@ -153,14 +153,13 @@ def missing(context: StructureContext) -> Findings:
 
 
 def _missing(context: StructureContext) -> Iterator[tuple[Violation, Severity]]:
-    config = context.checkpoint.text_config
-    layers = config.get("num_hidden_layers")
+    layers = context.checkpoint.text_config.get("num_hidden_layers")
     lost = set(map(role_of, context.lost))  # reported with their file
     absent = {
         role: weight
         for weight in context.matching.missing
         if lost.isdisjoint((role := role_of(weight.name), role._replace(expert=None)))
-        and not (role.leaf == "lm_head" and config.get("tie_word_embeddings", True))
+        and not (role.leaf == "lm_head" and not context.config.needs_head)
     }
     kept = {(role.stack, role.part) for role in map(role_of, context.matching.pairs)}
     renamed = _renamed_layers(_unexplained(context), absent.values())

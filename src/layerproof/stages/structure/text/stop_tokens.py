@@ -23,7 +23,10 @@ def stop_tokens(context: StructureContext) -> Findings:
         yield NotChecked(what="the stop tokens", why="the tokenizer was not loaded")
         return
     vocabulary = context.architecture.size("vocab_size")
-    found = list(_differences(text, source, vocabulary)) if source and not source.is_damaged(*STOP_FILES) else []
+    if source and (damaged := next(filter(source.is_damaged, STOP_FILES), None)):
+        yield NotChecked(what="the stop tokens against the source's", why=f"the source's {damaged} cannot be read")
+        source = None
+    found = list(_differences(text, source, vocabulary)) if source else []
     found += _faults(context) if text.continues_text else ()
     yield from sorted(found, key=lambda finding: finding.severity != "error")[:1]
 

@@ -65,13 +65,10 @@ def _load_failure(text: TextFiles, failure: LoadFailure) -> Findings:
 
 
 def behaviour(context: StructureContext) -> Findings:
-    """A difference from the source says more than the signs of it that show without one."""
-    differences = list(source_tokenizer.differences(context))
-    yield from differences
-    if all(isinstance(each, NotChecked) for each in differences):
-        yield from _round_trip(context.text)
-        yield from _misreadings(context.text)
-        yield from _bos_and_eos(context.text)
+    yield from source_tokenizer.differences(context)
+    yield from _round_trip(context.text)
+    yield from _misreadings(context.text)
+    yield from _bos_and_eos(context.text)
 
 
 TOKENIZER_GARBLES = Rule(
