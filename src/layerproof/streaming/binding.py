@@ -1,6 +1,6 @@
 """How one of the model's tensors is made from the checkpoint's weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -56,13 +56,14 @@ class Part:
         return [tensor for matrix in self.weight.unstacked() for tensor in matrix.tensors]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Conversion:
     """One of transformers' own, such as stacking experts or splitting a fused projection."""
 
     converter: Any
     first_target: str
     config: Any
+    split_among: Mapping[str, torch.Tensor]  # on the meta device, if it makes several of the model's tensors
 
     @property
     def is_per_expert(self) -> bool:
@@ -84,7 +85,7 @@ class Conversion:
         for part, tensor in inputs:
             self.converter.add_tensor(self.first_target, part.key, part.pattern, tensor)
         # Some conversions ask the model for a parameter's shape, and asking the streamed one would read the weight.
-        model = SimpleNamespace(config=self.config, get_parameter=lambda _: like)
+        model = SimpleNamespace(config=self.config, get_parameter=lambda name: self.split_among.get(name, like))
         outputs = self.converter.convert(self.first_target, model=model, config=self.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in outputs.items()}
 

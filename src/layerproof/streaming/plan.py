@@ -177,11 +177,11 @@ class _NameMapper:
         if converter is None:
             yield binding
             return
-        binding = replace(binding, conversion=Conversion(converter, target, self.model.config))
-        first, *_ = converter.target_patterns
-        for name in (target.replace(first, pattern) for pattern in converter.target_patterns):
-            if name in self.wanted:
-                yield replace(binding, target=name, like=self.wanted[name])
+        first, *others = converter.target_patterns
+        names = (target.replace(first, pattern) for pattern in converter.target_patterns)
+        made = {name: self.wanted[name] for name in names if name in self.wanted}
+        conversion = Conversion(converter, target, self.model.config, made if others else {})
+        yield from (replace(binding, target=name, like=like, conversion=conversion) for name, like in made.items())
 
     def _target(self, key: str) -> tuple[str, str | None]:
         """With the pattern of the converter that takes it."""

@@ -43,6 +43,8 @@ FAMILIES = {
     "qwen2_moe": TINY | {"num_experts": 8, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
     "llama4_text": TINY | EXPERTS | {"intermediate_size_mlp": 128},
     "granitemoe": TINY | EXPERTS,
+    # It stores q, k and v as one, which transformers splits into unequal parts.
+    "sarvam_moe": TINY | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "mamba": {"vocab_size": 272, "hidden_size": 64, "num_hidden_layers": 2},  # reads its children's weights itself
 }
 
