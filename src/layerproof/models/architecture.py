@@ -47,6 +47,10 @@ class Architecture:
         self.has_own_adapters = any(value and _ADAPTER.search(key) for key, value in config.items())
         self._kinds: dict[int, Hashable] = {}
 
+    @property
+    def value_head(self) -> int:
+        return self.size("v_head_dim", "head_dim") or (self.heads and self.hidden // self.heads)
+
     def size(self, *keys: str) -> int:
         values = (self.config.get(key) for key in keys)
         return next((value for value in values if type(value) is int and value > 0), 0)

@@ -282,3 +282,38 @@ def test_clipping_gives_no_column_a_factor_of_its_own():
     blocks = wanted.unflatten(1, (-1, 16))
     limits = blocks.abs().amax(-1, keepdim=True) * 0.6
     assert not _have_own_factors(blocks.clamp(-limits, limits).flatten(1), wanted).any()
+
+
+def smoothed_under_gqa(tensors):
+    """Two heads of values, of 32 rows, each feed two of o_proj's four. Both links are smoothed."""
+    for layer in ("model.layers.0", LAYER):
+        norm, values, out = (
+            f"{layer}.{part}.weight" for part in ("input_layernorm", "self_attn.v_proj", "self_attn.o_proj")
+        )
+        inputs, rows = (noise(tensors[norm]) * 0.4).exp(), (noise(tensors[values][:, 0]) * 0.4).exp()
+        tensors[norm] /= inputs
+        for part in "qkv":
+            tensors[f"{layer}.self_attn.{part}_proj.weight"] *= inputs
+        tensors[values] /= rows[:, None]
+        tensors[out] *= torch.cat([rows[:32], rows[:32], rows[32:], rows[32:]])
+
+
+@pytest.mark.parametrize(
+    ("part", "damage"),
+    [
+        (None, None),
+        ("o_proj", lambda weight: weight[:, 32:48:4].zero_()),
+        ("o_proj", lambda weight: weight[:, 32:48:4].mul_(4)),
+        ("v_proj", lambda weight: weight[40:42].mul_(8)),
+    ],
+    ids=["healthy", "columns zeroed", "columns grown", "rows grown"],
+)
+def test_grouped_queries_leave_no_channel_of_the_values_free(run, quantised, device, part, damage):
+    def change(tensors):
+        smoothed_under_gqa(tensors)
+        if damage:
+            damage(tensors[f"{LAYER}.self_attn.{part}.weight"])
+
+    outcome = run(quantised(change), "llama-bf16", device=device)
+    assert errors(outcome) == ({"awq-factors-mismatch"} if damage else set())
+    assert (f"{LAYER}.self_attn.{part}" in blamed(outcome)) == bool(damage)

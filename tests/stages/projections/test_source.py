@@ -326,3 +326,12 @@ def test_every_recipe_that_is_detected_can_be_set(run, recipe):
 def test_a_model_and_its_source_the_wrong_way_round(run):
     [finding] = run("llama-bf16", "llama-ct").findings
     assert (finding.rule, "swapped" in finding.message) == ("wrong-source", True)
+
+
+def test_what_the_source_lacks_is_listed_as_not_compared(run, edited):
+    def listed(source):
+        return [each.what for each in run("llama-ct", source).not_checked if "distance from the source" in each.what]
+
+    assert listed("llama-bf16") == []
+    [what] = listed(edited("llama-bf16", lambda tensors: tensors.pop(f"{DOWN}.weight")))
+    assert DOWN in what

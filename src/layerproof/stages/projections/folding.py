@@ -32,6 +32,14 @@ def producer_of(matrix: Matrix, by_role: Mapping[Role, Matrix]) -> Matrix | None
     return producer if producer and producer.weight.shape[producer.is_vector] == matrix.weight.shape[1] else None
 
 
+def feeder_of(matrix: Matrix, by_role: Mapping[Role, Matrix]) -> Matrix | None:
+    """Its producer or, under grouped-query attention, the v_proj each of whose heads feeds several of o_proj's."""
+    values = by_role.get(matrix.role.sibling("v_proj")) if matrix.role.leaf == "o_proj" else None
+    if values and matrix.weight.shape[1] % values.weight.shape[0] == 0:
+        return values
+    return producer_of(matrix, by_role)
+
+
 def norm_before(role: Role, present: Container[Role]) -> Role | None:
     if role.part != f"self_attn.{role.leaf}" and not role.part.startswith("mlp."):  # such as cross-attention
         return None

@@ -72,6 +72,7 @@ class LayerJob:
     source_modules: dict[str, list[StoredTensor]]  # all of each that it is compared with
     plain_norms: bool  # its norms are known to multiply by w, where some families' multiply by 1 + w
     offset_norms: bool  # smoothing has folded its factors into 1 + w
+    value_head: int  # the width of one head of v_proj; 0 if the config does not say
 
     def __repr__(self) -> str:
         return f"LayerJob({self.module!r})"

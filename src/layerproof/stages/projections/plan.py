@@ -12,6 +12,7 @@ from layerproof.checkpoint.recipe import Recipe
 from layerproof.formats.matrices import matrices
 from layerproof.formats.weight import Format, Weight
 from layerproof.io.reader import reader_for
+from layerproof.models.architecture import Architecture
 from layerproof.models.families import family_of
 from layerproof.models.names import role_of
 from layerproof.settings import Settings
@@ -96,4 +97,5 @@ def _job(plan: ProjectionsPlan, module: str, found: list[Matrix]) -> LayerJob:
         source_modules={name: tensors_of(plan.source, name) for name in source_modules} if plan.source else {},
         plain_norms=family_of(plan.checkpoint.text_config).plain_norms,
         offset_norms=plan.method.offset_norms,
+        value_head=Architecture(plan.checkpoint.text_config).value_head,
     )

@@ -58,7 +58,7 @@ def measure_layer(job: LayerJob, settings: Settings) -> LayerResult:
     with _preparing:
         layouts = [lay_out(tensors) for tensors in (job.tensors, *job.source_modules.values())]
         pickled, environment = _pickled(job, layouts), surroundings()
-    inputs = _pairing(job), job.recipe, job.plain_norms, job.offset_norms, settings.projections
+    inputs = _pairing(job), job.recipe, job.plain_norms, job.offset_norms, job.value_head, settings.projections
     kernel_ref = settings.kernels.linear if _has_nvfp4(job) else None
     seen = cache_key("projections seen", inputs, kernel_ref, [sample_hash(layout) for layout in layouts])
     may_reuse = settings.kernels.reuse or kernel_ref is None

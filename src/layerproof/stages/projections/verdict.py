@@ -144,6 +144,10 @@ def _not_compared(plan: ProjectionsPlan, measured: Measurements) -> Iterator[Not
         if not (family.plain_norms or family.offset_norms):
             why = "layerproof does not know the family, and took the form under which AWQ's factors cancel"
             yield NotChecked(what="whether the norms multiply by w or by 1 + w", why=why)
+    unpaired = plan.matching.unmatched if plan.matching and plan.matching.pairs else ()
+    if names := [weight.name for weight in unpaired if weight.format is not Format.PLAIN]:
+        what = f"the distance from the source of {len(names):,} quantised weights, such as {names[0]}"
+        yield NotChecked(what=what, why="the source has nothing to compare them with")
     if copies := sum(matrix.source[0].weight.format is Format.NVFP4 for matrix, each in measured if each.comparison):
         why = "the source holds them in NVFP4 too, and may share a fault; give the model that was quantised"
         yield NotChecked(what=f"nibble order and scale layout of {copies:,} projections", why=why)

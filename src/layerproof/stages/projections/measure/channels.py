@@ -4,6 +4,7 @@ A factor fitted to each column would excuse any damage to a whole column, and to
 is not free: it is the inverse of what was folded into that channel of the norm or the projection before.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from layerproof.formats.decoding import dense
 from layerproof.formats.nvfp4.format import BLOCK, MAX_CODE
 from layerproof.io.reader import Loaded
-from layerproof.stages.projections.folding import FOLDED_FROM, FOLDED_INTO, producer_of
+from layerproof.stages.projections.folding import FOLDED_FROM, FOLDED_INTO, feeder_of
 from layerproof.stages.projections.job import LayerJob, Matrix, Rescaling
 from layerproof.stages.projections.measure.batching import RowBatch
 from layerproof.stages.projections.measure.compare import SUMS, RowSums, fitted, source_values
@@ -58,10 +59,16 @@ class ChannelCheck:
         if table is not None and matrix.role.leaf in FOLDED_FROM:  # a row too unlike the source's has no factor
             rows = RowSums(*table[:, :SUMS].T)
             self._factors[matrix.name] = rows.gain.where(rows.error < rows.signal * TOLERATED, torch.nan)
-        producer = producer_of(matrix, self._compared)
+        producer = feeder_of(matrix, self._compared)
         if batch.first_row == 0 and matrix.weight.shape[1] % BLOCK == 0 and (producer or matrix.weight.pre_quant_scale):
-            factors = self._factors[producer.name] if producer else torch.tensor(1.0)  # if nothing was folded
+            factors = self._by_input(producer, matrix) if producer else torch.tensor(1.0)  # if nothing was folded
             self._found[batch.matrix_index] = producer, _mismatched_channels(batch, loaded, factors)
+
+    def _by_input(self, producer: Matrix, matrix: Matrix) -> torch.Tensor:
+        """The producer's factors, with those of a head of values once for each query head that reads it."""
+        factors = self._factors[producer.name]
+        heads = factors.reshape(-1, math.gcd(len(factors), self._job.value_head))
+        return heads.repeat_interleave(matrix.weight.shape[1] // len(factors), 0).flatten()
 
     def filled_in(self, compared: dict[int, Comparison]) -> dict[int, Comparison]:
         """A producer that could not be compared, for the NaN in it, says nothing of its channels."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from layerproof.checkpoint.matching import CONCATENATED
 from layerproof.core.findings import Rule
 from layerproof.models.names import Role
-from layerproof.stages.projections.folding import FOLDED_FROM, FOLDED_INTO, norm_before, producer_of
+from layerproof.stages.projections.folding import FOLDED_FROM, FOLDED_INTO, feeder_of, norm_before
 from layerproof.stages.projections.job import Matrix, Rescaling
 from layerproof.stages.projections.measurements import Comparison, Locations
 from layerproof.stages.projections.rules import TensorFault
@@ -60,7 +60,7 @@ def check_channels(valid: Sequence[tuple[Matrix, Comparison]]) -> Iterator[Tenso
     matrices = {matrix.role: matrix for matrix, _ in valid}
     fed: dict[str, list[tuple[str, Locations]]] = defaultdict(list)
     for matrix, found in valid:
-        producer = producer_of(matrix, matrices)
+        producer = feeder_of(matrix, matrices)
         if producer or matrix.weight.pre_quant_scale:
             fed[producer.name if producer else ""].append((matrix.name, found.channels))
     for before, projections in fed.items():
