@@ -13,6 +13,7 @@ class Family:
     all_or_none: tuple[str, ...] = ()  # if one layer has such a part, under any spelling, all do
     outer_parts: tuple[tuple[str, str], ...] = ()  # one outside the layers, and the part of a layer that calls for it
     first_layer_lacks: str | None = None  # with nothing in the config to say so
+    own_names: bool = False  # some projections or norms are stored under other names than Llama's, such as w1
     router_bias: bool = False  # which balances the experts' load
     final_norm: bool = True
     counts_per_layer: int = 1  # the config may count a layer's attention and its MLP as two
@@ -34,9 +35,10 @@ _DEEPSEEK = replace(_LLAMA, layer_parts=(*_PRE_NORM, "self_attn.kv_a_layernorm")
 _HYPER_CONNECTIONS = tuple(f"{block}_hc.{leaf}" for block in ("attn", "ffn") for leaf in ("base", "fn", "scale"))
 
 _ROWS = {
-    "llama mistral mixtral phi3 qwen2 qwen2_moe gemma2": _LLAMA,
+    "llama mistral phi3 qwen2 qwen2_moe gemma2": _LLAMA,
+    "mixtral": replace(_LLAMA, own_names=True),
     "gemma": replace(_LLAMA, approximate_gelu=True),
-    "llama4_text": replace(_LLAMA, transposed_stacks=True),
+    "llama4_text": replace(_LLAMA, transposed_stacks=True, own_names=True),
     "gpt_oss": replace(_LLAMA, transposed_stacks=True, interleaved_gate_up=True),
     "glm4_moe": replace(_LLAMA, router_bias=True),
     "qwen3 qwen3_moe qwen3_vl_text qwen3_vl_moe_text gemma3_text": _QWEN3,
@@ -46,11 +48,13 @@ _ROWS = {
         known_shapes=True,
         all_or_none=("self_attn.sinks", "self_attn.q_norm", "self_attn.kv_norm", *_HYPER_CONNECTIONS),
         outer_parts=tuple((f"hc_head.hc_{leaf}", f"attn_hc.{leaf}") for leaf in ("base", "fn", "scale")),
+        own_names=True,
         has_v4_cache=True,
     ),
-    """ministral3 smollm3 granite granitemoe olmo olmo2 olmo3 olmoe cohere cohere2 seed_oss qwen3_next qwen2_5_vl_text
-    qwen3_5_text qwen3_5_moe_text glm4 glm4_moe_lite glm4v_moe_text glm_moe_dsa minimax_m2 apertus arcee ernie4_5
-    ernie4_5_moe exaone4 phi phimoe stablelm starcoder2""": Family(known_shapes=True),
+    """ministral3 smollm3 granite olmo olmo2 olmo3 olmoe cohere cohere2 seed_oss qwen3_next qwen2_5_vl_text
+    qwen3_5_text qwen3_5_moe_text glm4 glm4_moe_lite glm4v_moe_text glm_moe_dsa apertus arcee ernie4_5
+    ernie4_5_moe exaone4 phi stablelm starcoder2""": Family(known_shapes=True),
+    "granitemoe minimax_m2 phimoe": Family(known_shapes=True, own_names=True),
     "llama4 aria_text": Family(transposed_stacks=True),
     "gpt2": Family(transposed_projections=True),
     "openai-gpt": Family(transposed_projections=True, final_norm=False),

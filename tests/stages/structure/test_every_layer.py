@@ -16,7 +16,7 @@ def findings_of(fixture, **settings):
 
 
 def ending_in(fixture, ending):
-    names = [name for name in fixture.tensors if name.endswith(ending)]
+    names = sorted(name for name in fixture.tensors if name.endswith(ending))
     assert names
     return names
 
@@ -28,7 +28,7 @@ def test_a_routers_bias_does_not_stand_in_for_it(name, tmp_path):
     for router in routers:
         del fixture.tensors[router]
     [finding] = findings_of(fixture)
-    assert (finding.rule, finding.severity, sorted(finding.tensors)) == ("missing-weight", "error", sorted(routers))
+    assert (finding.rule, finding.severity, finding.tensors) == ("missing-weight", "error", routers)
 
 
 @pytest.mark.parametrize("module", ["q_proj", "input_layernorm"])

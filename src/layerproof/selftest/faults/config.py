@@ -65,6 +65,13 @@ def wrong_group_size_declared(fixture: Fixture) -> str:
     return "model.layers.0"
 
 
+@fault("format-mismatch")
+def scales_declared_by_channel(fixture: Fixture) -> str:
+    fixture.only_in(Dialect.COMPRESSED_TENSORS)
+    fixture.declarations[0]["config_groups"]["group_0"]["weights"] |= {"strategy": "channel", "group_size": None}
+    return "model.layers.0"
+
+
 @fault("bad-quantisation-config")
 def glob_given_as_a_regular_expression(fixture: Fixture) -> str:
     fixture.only_in(Dialect.COMPRESSED_TENSORS)
@@ -94,6 +101,13 @@ def quantised_vision_tower(fixture: Fixture) -> str:
     name = "model.visual.blocks.0.attn.proj"
     fixture.quantise(name, fixture.values(fixture.site("o_proj")))
     return name
+
+
+@fault("misnamed-weight")
+def projection_under_mixtrals_name(fixture: Fixture) -> str:
+    name = fixture.site()
+    fixture.put(renamed := name.replace("down_proj", "w2"), fixture.take(name))
+    return renamed
 
 
 @fault("training-wrapper")
@@ -137,6 +151,12 @@ def more_experts_chosen_than_there_are(fixture: Fixture) -> str:
 @fault("impossible-config", "warning")
 def end_of_text_outside_the_vocabulary(fixture: Fixture) -> str:
     fixture.config["eos_token_id"] = fixture.config["vocab_size"]
+    return CONFIG
+
+
+@fault("impossible-config")
+def vocabulary_of_no_tokens(fixture: Fixture) -> str:
+    fixture.config["vocab_size"] = 0
     return CONFIG
 
 

@@ -27,7 +27,16 @@ from layerproof.stages.structure.configs import (
 from layerproof.stages.structure.context import StructureContext
 from layerproof.stages.structure.quantisation import declarations, scales, siblings, unsupported
 from layerproof.stages.structure.targets import fusion, parallelism, rotations, strays, support
-from layerproof.stages.structure.tensors import drafts, layers, parts, router_bias, shapes, source_tensors, wrappers
+from layerproof.stages.structure.tensors import (
+    drafts,
+    layers,
+    parts,
+    router_bias,
+    shapes,
+    source_tensors,
+    spellings,
+    wrappers,
+)
 from layerproof.stages.structure.text import chat_template, stop_tokens, tokenizer
 
 # Each file asks one question, with the functions in its CHECKS. Findings of one severity are reported in this order.
@@ -37,6 +46,7 @@ QUESTIONS = (
     chat_template,
     stop_tokens,
     wrappers,
+    spellings,
     values,
     source_config,
     architectures,

@@ -137,6 +137,13 @@ class StructureContext:
         stacks = [stack for stack in self.layers if not VISION.search(stack) and "mtp" not in stack]
         return stacks[0] if len(stacks) == 1 else "layers"
 
+    @cached_property
+    def has_llamas_names(self) -> bool:
+        """For the parts that a Llama has. Layers with no prefix may be in a family's native layout."""
+        family, layers = self.architecture.family, self.layers.get(self.decoder, {}).values()
+        is_native = family.own_names or any(name.startswith("layers.") for name in layers)
+        return family.known_shapes and not (is_native or self.config.has_own_class or self.checkpoint.is_draft)
+
     @property
     def condensed(self) -> "StructureContext":
         """The same checkpoint with only a few of each layer's experts, where they are all alike."""

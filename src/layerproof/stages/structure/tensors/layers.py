@@ -138,6 +138,9 @@ def outer_modules(context: StructureContext) -> Findings:
     norms = [name for name in outside if _NORM.search(name)]
     heads = [name for name in outside if _HEAD.search(name) and name not in norms]
     embeddings = [name for name in outside if _EMBEDDING.search(name) and name not in norms + heads]
+    if context.has_llamas_names:  # so a value head, say, cannot stand in
+        heads = [name for name in heads if context.roles[name].leaf == "lm_head"]
+        embeddings = [name for name in embeddings if context.roles[name].leaf == "embed_tokens"]
     is_untied = context.config.needs_head
     generates = GENERATES_TEXT.search(str(context.checkpoint.config.get("architectures")))
     is_pre_norm = any(role.part in PRE_NORMS and context.in_decoder(role) for role in context.roles.values())
