@@ -44,6 +44,16 @@ def test_an_error_that_remains_is_exit_1_with_the_reason(tmp_path, capsys):
     assert repair(fixture.folder, tmp_path / "copy") == 2
 
 
+def test_a_dry_run_that_cannot_read_the_weights_is_incomplete(tmp_path, capsys):
+    fixture = fixture_of("llama-ct", tmp_path)
+    fixture.declarations[0]["format"] = "pack-quantized"
+    fixture.write()
+
+    assert repair(fixture.folder, tmp_path / "copy", "--dry-run") == 3
+    assert "incomplete  projections" in capsys.readouterr().out
+    assert repair(fixture.folder, tmp_path / "copy") == 3
+
+
 def test_the_api_plans_what_it_then_does(tmp_path):
     model = planted(config.packed_layer_excluded, "llama-modelopt", tmp_path)
     plan = api.repair(model, tmp_path / "copy", settings_for(), dry_run=True)

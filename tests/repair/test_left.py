@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from layerproof.core.errors import UsageError
 from layerproof.selftest.faults import completeness, config, files, fusion, scales, source, values
 from layerproof.selftest.faults.tokenizer import editing
 from layerproof.selftest.fixture import SHARDS
@@ -212,3 +213,19 @@ def test_a_rule_that_the_config_ignores_is_not_repaired(tmp_path):
     model = planted(config.saved_from_inside_torch_compile, "llama-ct", tmp_path)
     copy, _ = repaired(model, rules={"training-wrapper": "ignore"})
     assert differing(copy, model) == set()
+
+
+def test_a_stray_that_may_be_the_absent_head_is_kept(tmp_path):
+    fixture = fixture_of("qwen3-moe-ct", tmp_path)
+    fixture.tensors["embed_out.weight"] = fixture.tensors.pop("lm_head.weight")
+    fixture.write()
+    copy, report = repaired(fixture.folder)
+    assert (report.verdict, differing(copy, fixture.folder)) == ("fail", set())
+    assert "under another name" in reasons(report, "stray-tensor")
+
+
+def test_bf16_is_not_made_from_a_source_in_nvfp4(tmp_path):
+    fixture = fixture_of("llama-ct", tmp_path)
+    fixture.write()
+    with pytest.raises(UsageError, match="in NVFP4 too"):
+        repaired(fixture.folder, str(CHECKPOINTS / "llama-ct-gptq"), bf16=["*.down_proj"])

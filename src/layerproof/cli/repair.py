@@ -48,8 +48,13 @@ def repair(
         run = RepairRun(model, to, settings, modules, dry_run=dry_run)
         report = None if dry_run else run.write()
     if report is None:
-        print_lines([*_lines(run.planned, planned=True), Text("This was a dry run: nothing was written.")])
-        return EXIT_CODES["fail" if any(fault.is_error for fault in run.planned.left) else "pass"]
+        unmeasured = (
+            _entry(("incomplete", "bold yellow"), "projections", run.unmeasured, [], 0) if run.unmeasured else ()
+        )
+        print_lines([*_lines(run.planned, planned=True), *unmeasured, Text("This was a dry run: nothing was written.")])
+        if any(fault.is_error for fault in run.planned.left):
+            return EXIT_CODES["fail"]
+        return EXIT_CODES["incomplete" if run.unmeasured else "pass"]
     assert report.repair is not None
     print_lines(list(_lines(report.repair, planned=False)))
     return show(report, keep(report, settings.out))

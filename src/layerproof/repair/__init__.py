@@ -90,6 +90,11 @@ class RepairRun:
     def planned(self) -> RepairRecord:
         return self._record(self._context.findings)
 
+    @property
+    def unmeasured(self) -> str | None:
+        """Why some weights could not be measured, if so."""
+        return self._context.trust.outcome.unfinished
+
     def write(self) -> Report:
         """Writes the copy, and returns the report of its check."""
         context = self._context

@@ -34,6 +34,9 @@ def _named(context: RepairContext, patterns: Sequence[str]) -> Iterator[str]:
 @mends(needs_measurements=True)
 def chosen_modules(context: RepairContext, _: list[str]) -> Steps:
     names = list(_named(context, context.bf16))
+    pairs = context.structure.matching.pairs
+    for name in (name for name in names if any(rows.weight.format is Format.NVFP4 for rows in pairs.get(name, ()))):
+        raise UsageError(f"--bf16: the source holds {name} in NVFP4 too. Give the model that was quantised.")
     return _put_back(context, names, "Put back unquantised from the source, with all that engines run as one with it.")
 
 

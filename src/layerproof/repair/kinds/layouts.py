@@ -142,7 +142,9 @@ def exchanged(context: RepairContext, names: list[str]) -> Steps:
         for matrix, holder in _holders(context, group):
             contents = map(context.draft.content_of, holder.tensors)
             edits = Edits(tensors=dict(zip(matrix.tensors, contents, strict=True)))
-            yield Mend("Took back its tensors from the weight that held them.", [matrix.name], edits)
+            yield Mend(
+                "Took back its tensors, any input scale too, from the weight that held them.", [matrix.name], edits
+            )
 
 
 def _holders(context: RepairContext, group: list[Weight]) -> Iterator[tuple[Weight, Weight]]:

@@ -29,6 +29,8 @@ def stray_tensors(context: RepairContext, names: list[str]) -> Steps:
         tensor, owner = checkpoint.tensors[name], checkpoint.weights.get(owner_of(name))
         if owner and owner.input_scale == tensor:
             return Mend("Removed an input scale that the config does not use.", [name], Edits(dropped={tensor}))
+        if len(tensor.shape) > 1 and role_of(name).layer is None and context.named_by("missing-weight"):
+            raise CannotMendError("It may be the absent weight, under another name.")
         is_foreign = role_of(name).layer is None and name.partition(".")[0] not in ("model", "lm_head")
         if not (
             RECORDS.search(name) or is_foreign or _is_zero_point_of_zero(context, tensor) or _is_unused(context, name)
