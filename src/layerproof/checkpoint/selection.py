@@ -22,7 +22,7 @@ VOCABULARIES = (
 TOKENIZER_FILES = (*VOCABULARIES, "tokenizer*", "merges.txt", "special_tokens_map.json", "added_tokens.json")
 TEMPLATES = "chat_template*"
 CONFIGS_AND_TOKENIZER = ("*config*.json", "recipe.y*ml", *TOKENIZER_FILES, TEMPLATES)
-# These are downloaded and checked. No stage runs a model with them, so they are in no fingerprint and no shard folder.
+# These are downloaded and checked. No stage runs a model with them, so they are in no result's key and no shard folder.
 NAMED_TEMPLATES = re.compile(rf"{TEMPLATE_FOLDER}/([^/.][^/]*)\.jinja")
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 

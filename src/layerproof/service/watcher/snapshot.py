@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from layerproof.checkpoint.description import INDEX
 from layerproof.checkpoint.opening import open_checkpoint
-from layerproof.checkpoint.selection import WEIGHTS, companions, weight_files
+from layerproof.checkpoint.selection import NAMED_TEMPLATES, WEIGHTS, companions, weight_files
 from layerproof.core.errors import LayerproofError
 from layerproof.io.files import Files
 from layerproof.sources import locate, source_of
@@ -61,4 +61,5 @@ def _checkpoint_files(files: Files) -> list[str]:
     if nested:
         index = files.read(INDEX, 0, files.sizes[INDEX]) if has_index else b""
         indexed = [name for name in nested if json.dumps(name).encode() in index]
-    return [*weight_files(files.sizes, indexed), *companions(files.sizes, code=True), *([INDEX] if has_index else [])]
+    beside = (*companions(files.sizes, code=True), *filter(NAMED_TEMPLATES.fullmatch, files.sizes))
+    return [*weight_files(files.sizes, indexed), *beside, *([INDEX] if has_index else [])]
