@@ -2,9 +2,10 @@ import math
 
 import pytest
 
+from layerproof.core.catalogue import catalogue
 from layerproof.core.findings import NotChecked
 from layerproof.core.identity import KernelIdentity, ModelIdentity
-from layerproof.report.comparison.changes import compare
+from layerproof.report.comparison.changes import NEED_A_SOURCE, compare
 from layerproof.report.details import KernelCase, LayerDrift
 from layerproof.report.record import Environment
 from tests.support.reports import ENVIRONMENT, MODEL, finding, report_of, row, skipped_stage, stage
@@ -70,6 +71,14 @@ def test_what_neither_run_checked_hides_nothing():
 
 def test_what_a_source_brought_to_light_may_not_be_new():
     assert kinds(run(), report_of(stage("projections", findings=[dead("a")]), source=MODEL)) == ["not compared"]
+
+
+@pytest.mark.parametrize(("rule", "kind"), [("config-differs", "not compared"), ("missing-weight", "gone")])
+def test_only_a_source_could_show_a_difference_from_it_to_be_gone(rule, kind):
+    before = report_of(stage("structure", findings=[finding(rule)]), source=MODEL)
+    found = compare(before, report_of(stage("structure"))).items
+    assert [change.kind for change in found if rule in change.what] == [kind]
+    assert catalogue().keys() >= NEED_A_SOURCE
 
 
 def test_stages_that_only_one_run_had_or_finished_are_named():

@@ -18,6 +18,11 @@ from layerproof.report.wording import DIGEST_SHOWN, counted, flattened, format_v
 # `out` affects no result. The others are compared by their effect: the source, revision, stages and device used.
 _UNCOMPARED_SETTINGS = frozenset({"out", "source", "revision", "stages", "device"})
 _VALUE_LENGTH = 120
+# The rules of `structure` that only a source can break. In `projections` a source bears on nearly all.
+NEED_A_SOURCE = frozenset(
+    """chat-template-differs config-differs experts-pruned missing-from-checkpoint source-shape-mismatch
+    stop-tokens-differ tokenizer-differs unmatched-tensors weight-transposed wrong-source""".split()  # noqa: SIM905
+)
 
 
 def compare(before: Report, after: Report) -> Changes:
@@ -42,7 +47,8 @@ def _would_have_seen(report: Report, finding: Finding, other: Report) -> bool:
     def not_checked(run: Report) -> set[str]:
         # Counts are dropped, since they vary between runs: "the kernel on 67,344 of 70,272 projections".
         entries = {re.sub(r"\d[\d,]*", "", entry.what) for entry in run.not_checked if entry.stage == finding.stage}
-        return entries | ({"source"} if finding.stage == Stage.PROJECTIONS and run.source is None else set())
+        needs_a_source = finding.stage == Stage.PROJECTIONS or finding.rule in NEED_A_SOURCE
+        return entries | ({"source"} if needs_a_source and run.source is None else set())
 
     finished = finding.stage in stages_run(report) - {stage.name for stage in report.unfinished}
     ignored = dict(flattened(report.settings)).get(f"rules.{finding.rule}") == "ignore"
