@@ -13,6 +13,8 @@ MISFITS = {
     "asymmetric FP8": ("llama-ct-mixed", "group_0", "weights", {"symmetric": False}),
     "FP8 by tensor": ("llama-ct-mixed", "group_0", "weights", {"strategy": "tensor"}),
     "FP8 as dense": ("llama-ct-mixed", "group_0", None, {"format": "dense"}),
+    "FP8 as MXFP8": ("llama-ct-mixed", "group_0", None, {"format": "mxfp8-quantized"}),
+    "FP8 with no format": ("llama-ct-mixed", "group_0", None, {"format": LOST}),
 }
 # Loaders fill these in, or take either spelling.
 HARMLESS = {

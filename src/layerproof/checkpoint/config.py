@@ -42,6 +42,12 @@ class ResolvedConfig:
         return {**resolved, **nested_text_config(resolved)}
 
     @property
+    def declared_text(self) -> dict[str, Any]:
+        """The language model's values that its class has a use for."""
+        fields = {field.removeprefix("text_config.") for field in self.fields}
+        return {key: value for key, value in self.resolved_text.items() if key in fields}
+
+    @property
     def written_tying(self) -> Tying:
         return _tying(self.written)
 
@@ -56,6 +62,11 @@ class ResolvedConfig:
     def needs_head(self) -> bool:
         """Nothing ties it, or the top says outright that it is not tied."""
         return self.tying == (False, False) or (self.tying.top is False and self.written_tying.top is False)
+
+    @property
+    def may_use_a_head(self) -> bool:
+        """Some loader takes a stored head for a layer of its own."""
+        return self.needs_head or self.written_tying.text is False
 
 
 def resolve_config(checkpoint: Checkpoint) -> ResolvedConfig:

@@ -71,7 +71,7 @@ def _fields(config: Any) -> Iterator[str]:
         if dataclasses.is_dataclass(nested := vars(config).get(field.name)):
             yield from (f"{field.name}.{key}" for key in _fields(nested))
         else:
-            yield field.name
+            yield from {field.name, config.attribute_map.get(field.name, field.name)}  # it is saved under the latter
 
 
 def _reason(error: Exception, folder: Path) -> str:

@@ -9,7 +9,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 
-TIKTOKEN_LINE = re.compile(rb"[\w+/=]+ \d+\s")
+TIKTOKEN_LINE = re.compile(rb"\s*[\w+/=]+ \d+\s")
 PLAIN_TEXT = "The ferry left at 9, and we waited"
 
 

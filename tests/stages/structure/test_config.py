@@ -14,6 +14,7 @@ from layerproof.pipeline.duplicates import without_duplicates
 from layerproof.settings import Settings
 from layerproof.stages.structure import check_structure
 from tests.support.checkpoints import CHECKPOINTS, copy_of
+from tests.support.families import save_family
 
 LOST = object()
 UNKNOWN = {"model_type": "next_month"}
@@ -340,6 +341,7 @@ def test_a_projector_is_no_vision_tower(tmp_path):
 
 def test_a_config_with_no_keys(tmp_path):
     empty, healthy = edited("llama-bf16", tmp_path, files={"config.json": {}}), CHECKPOINTS / "llama-bf16"
+    assert_finds(outcome_of(edited("llama-ct", tmp_path, files={"config.json": {}})), "error config-refused")
     for source in (None, healthy):
         assert_finds(outcome_of(empty, source), "error config-refused", "no keys")
     assert "config.json against the source's" in [each.what for each in outcome_of(healthy, empty).not_checked]
@@ -404,3 +406,21 @@ def test_a_lone_shard_needs_its_index(name, expected, tmp_path):
     model = copy_of("llama-bf16", tmp_path)
     (model / "model.safetensors").rename(model / f"{name}.safetensors")
     assert_finds(outcome_of(model), expected)
+
+
+def test_a_size_of_nothing_that_the_class_never_reads(tmp_path):
+    folder = save_family("mixtral", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"moe_intermediate_size": 0}))
+    assert "impossible-config" not in [finding.rule for finding in outcome_of(folder).findings]
+
+
+@pytest.mark.parametrize(("nested", "is_lost"), [({"tie_word_embeddings": False}, True), ({}, False)])
+def test_a_head_that_only_the_language_models_config_unties_may_not_be_lost(nested, is_lost, tmp_path):
+    text = json.loads((CHECKPOINTS / "qwen3-moe-bf16/config.json").read_text())
+    del text["tie_word_embeddings"]
+    config = {"config.json": {"model_type": "mistral3", "text_config": text | nested}}
+    model, source = (edited("qwen3-moe-bf16", tmp_path / side, files=config) for side in ("model", "source"))
+    tensors = load_file(source / "model.safetensors")
+    save_file({name: each for name, each in tensors.items() if name != "lm_head.weight"}, model / "model.safetensors")
+    assert ("missing-from-checkpoint" in [finding.rule for finding in outcome_of(model, source).findings]) == is_lost

@@ -25,12 +25,12 @@ def test_a_group_must_declare_what_its_tensors_are(case, tmp_path):
     ("own", "shared", "is_wrong"),
     [
         ("dense", "nvfp4-pack-quantized", True),
-        (None, "float-quantized", True),
+        (None, "float-quantized", False),
         ("nvfp4-pack-quantized", "mixed-precision", False),
         (None, "mixed-precision", False),
     ],
 )
-def test_a_groups_own_format_counts_and_else_the_shared_one(own, shared, is_wrong, tmp_path):
+def test_nvfp4_is_unpacked_by_its_groups_own_format(own, shared, is_wrong, tmp_path):
     fixture = fixture_of("llama-ct", tmp_path)
     fixture.declarations[0]["format"] = shared
     assert graded(with_group_edited(fixture, "group_0", None, {"format": own})) == ["error format-mismatch"] * is_wrong

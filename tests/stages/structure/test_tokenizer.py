@@ -430,3 +430,9 @@ def test_a_source_does_not_hide_a_rule_that_was_made_an_error(model, source):
     update(model / TOKENIZER_CONFIG, add_eos_token=True)
     for rules, verdict in (({}, "pass"), ({"eos-appended": "error"}, "fail")):
         assert inspect(str(model), Settings(source=str(source), rules=rules)).verdict == verdict
+
+
+def test_an_empty_file_beside_a_vocabulary_is_no_fault(model):
+    (model / TOKENIZER).rename(model / "tiktoken.model")
+    (model / "added_vocab.txt").touch()
+    assert "unreadable-file" not in [finding.rule for finding in outcome_of(model).findings]

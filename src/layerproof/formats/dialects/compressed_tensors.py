@@ -22,12 +22,10 @@ from layerproof.formats.weight import Dialect, Format
 INTEGER_FORMATS = ("pack-quantized", "int-quantized", "marlin-24")
 RUN_TIME_LOCATIONS = ("input", "output", "k_cache", "q_attn")  # a rotation anywhere else is folded into the weights
 NVFP4_PACKED = "nvfp4-pack-quantized"
-# The values of `format`, by which transformers unpacks a layer and engines choose its scheme.
-STORED_AS = {
-    Format.NVFP4: (NVFP4_PACKED,),
-    Format.MXFP4: ("mxfp4-pack-quantized",),
-    Format.FP8: ("float-quantized", "naive-quantized", "mxfp8-quantized"),
-}
+# By a group's own `format` transformers unpacks these.
+PACKED_AS = {Format.NVFP4: NVFP4_PACKED, Format.MXFP4: "mxfp4-pack-quantized"}
+# Engines have a scheme for FP8 only under one of these: the group's `format`, or else the whole config's.
+FP8_FORMATS = ("float-quantized", "naive-quantized", "int-quantized", NVFP4_PACKED)
 # Engines have a scheme for NVFP4 only if its weights, and its inputs if they are quantised, have all of these.
 NVFP4_ARGUMENTS = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": BLOCK, "symmetric": True}
 
@@ -52,19 +50,21 @@ def _read(file: str, table: Mapping[str, Any]) -> Declaration:
 
 def _groups(table: Mapping[str, Any]) -> list[tuple[NameList, Scheme]]:
     groups, written = config_groups(table), typed(table, "config_groups", dict).values()
-    is_mixed = len({scheme.format for _, scheme in groups}) > 1 or table.get("format") == "mixed-precision"
-    shared_format = None if is_mixed else table.get("format")
     return [
-        (targets, scheme._replace(misfit=next(_misfits(group, scheme.format, shared_format), "")))
+        (targets, scheme._replace(misfit=next(_misfits(group, scheme.format, table.get("format")), "")))
         for (targets, scheme), group in zip(groups, written, strict=True)
     ]
 
 
 def _misfits(group: Any, format: Format, shared_format: Any) -> Iterator[str]:
-    if format not in STORED_AS or not isinstance(group, dict):
+    if format not in (Format.FP8, *PACKED_AS) or not isinstance(group, dict):
         return
-    if (stored_as := group.get("format") or shared_format) and stored_as not in STORED_AS[format]:
+    stored_as = group.get("format")
+    if format in PACKED_AS and stored_as not in (None, PACKED_AS[format]):
         yield f"the format {json.dumps(stored_as):.60}"
+    is_plain_fp8 = format is Format.FP8 and group["weights"].get("strategy") != "group"  # which would be MXFP8
+    if is_plain_fp8 and (stored_as or shared_format) not in FP8_FORMATS:
+        yield f"the format {json.dumps(stored_as or shared_format):.60}"
     for side in ("weights", "input_activations") if format is Format.NVFP4 else ("weights",):
         given = {"symmetric": True} | group[side] if group.get(side) else NVFP4_ARGUMENTS
         for key in NVFP4_ARGUMENTS if format is Format.NVFP4 else ("symmetric",):

@@ -23,9 +23,8 @@ def _declared(context: StructureContext) -> dict[str, Any]:
     config, source = context.config, context.source_config
     if config.has_own_class or not context.architecture.family.known_shapes:
         return {}
-    fields = {field.removeprefix("text_config.") for field in config.fields}
-    theirs = source.resolved_text if source else config.resolved_text
-    return {key: value for key, value in config.resolved_text.items() if key in fields and value == theirs.get(key)}
+    theirs = (source or config).resolved_text
+    return {key: value for key, value in config.declared_text.items() if value == theirs.get(key)}
 
 
 def unknown_functions(context: StructureContext) -> Findings:

@@ -115,11 +115,11 @@ _SIZED_PARTS = {
 
 def _sizes_of_nothing(context: StructureContext) -> Iterator[str]:
     """The other checks take a size that is not positive for one that is not given."""
-    values = {**context.architecture.config, **context.config.resolved_text}  # a class may fill in a null
+    values = context.config.declared_text
     for keys, part in _SIZED_PARTS.items():
         given = {key: values[key] for key in keys if key in values and isinstance(values[key], int | None)}
         if given and all((size or 0) <= 0 for size in given.values()):
-            roles = context.condensed.roles.items()
+            roles = ((each.name, context.roles[each.name]) for each in context.condensed.weights if all(each.shape))
             sized = (name for name, role in roles if role.part.startswith(part) and role.stack in ("", context.decoder))
             if name := next(sized, None):
                 key = max(given, key=context.architecture.config.__contains__)

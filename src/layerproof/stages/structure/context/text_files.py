@@ -39,9 +39,11 @@ class TextFiles:
                 self._tables[name] = read_json(files, name)
             except (ValueError, OSError) as error:
                 self.damage.append(unreadable(files, name, error))
-        for name in () if TOKENIZER in files.sizes else self.vocabulary_files:  # some are only read by its own code
-            if not files.sizes[name] or is_lfs_pointer(files, name):
-                self.damage.append(unreadable(files, name, ValueError("it is empty")))
+        others = (
+            () if TOKENIZER in files.sizes else self.vocabulary_files
+        )  # which only its own code may be able to read
+        if all(not files.sizes[name] or is_lfs_pointer(files, name) for name in others):
+            self.damage += [unreadable(files, name, ValueError("it is empty")) for name in others]
         self.tokenizer_config = self._tables.get(TOKENIZER_CONFIG, {})
         self.generation_config = self._tables.get(GENERATION_CONFIG)
         self.main_file = TOKENIZER if TOKENIZER in files.sizes else next(iter(self.vocabulary_files), TOKENIZER)

@@ -30,7 +30,8 @@ def spellings(context: StructureContext) -> Findings:
     for spelled in peers.values():
         part, counts = context.roles[next(iter(spelled))].part, Counter(spelled.values())
         usual = part if context.has_llamas_names else max(counts, key=lambda each: (counts[each], each == part))
-        others = (name for name, spelling in spelled.items() if spelling != usual)
+        held = {context.roles[name] for name, spelling in spelled.items() if spelling == usual}  # so it is a stray
+        others = (name for name in spelled if context.roles[name] not in held)
         cases += [Violation(name, f"is named {spelled[name]}, where this model has {usual}") for name in others]
     yield from MISNAMED_WEIGHT.over(cases)
 
