@@ -21,6 +21,7 @@ from tests.engines.edits import edit_at_random
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.families import HEAD, MOE, ROUTED, save_family
 from tests.support.groups import HARMLESS, MISFITS, with_group_edited
+from tests.support.other_configs import CASES
 from tests.support.vllm import NEEDS_VLLM, VLLM
 
 pytestmark = NEEDS_VLLM
@@ -91,3 +92,10 @@ def test_the_loader_refuses_just_the_groups_that_we_do(case, vllm, tmp_path):
     folder = with_group_edited(Fixture(CHECKPOINTS / name, tmp_path / "model", End.LAST), *edit)
     asked = ask(vllm, open_folder(folder), SETTINGS.targets)
     assert bool(errors(asked) or asked.unfinished) == (case in MISFITS), (errors(asked), asked.unfinished)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_loader_takes_just_the_fp8_and_quark_configs_that_we_do(case, vllm, tmp_path):
+    make, edits, rule = CASES[case]
+    asked = ask(vllm, open_folder(make(tmp_path / "model", **edits)), Settings(targets="vllm:b200").targets)
+    assert bool(errors(asked) or asked.unfinished) == bool(rule), (errors(asked), asked.unfinished)

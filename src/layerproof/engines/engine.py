@@ -83,6 +83,7 @@ class Engine:
     readers: Mapping[Dialect, ConfigReader] = field(default_factory=dict)
     # Whether it builds a module plain even where the config declares it in this scheme.
     never_quantises: Callable[[Module, Scheme], bool] = lambda module, scheme: False
+    exact_lists: tuple[str, ...] = ()  # the values of quant_method under which an exclusion must be a whole name
     refused_algorithms: frozenset[str] = frozenset()  # values of ModelOpt's quant_algo
     refused_in_nvfp4: frozenset[str] = frozenset()  # projections, by the last part of their names
     # Why it refuses a quantisation config, given the config as parsed, the config as written and the model_type.

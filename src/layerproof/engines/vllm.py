@@ -135,7 +135,30 @@ def _read_compressed_tensors(declaration: Declaration, module: Module) -> Scheme
     return PLAIN if scheme and _never_quantises(module, scheme) else scheme
 
 
+def _read_quark(declaration: Declaration, module: Module) -> Scheme | None:
+    """An exclusion is a whole name or a `re:` pattern, where Quark itself takes globs too."""
+    if module.kind is not ModuleKind.LINEAR:
+        return None
+    if (is_excluded := all_or_none(_as_mapped(module), declaration.excluded.matches_regex)) is not False:
+        return PLAIN if is_excluded else DIVIDED
+    return declaration.scheme_of([*module.members, module.names][0], is_expert=False)
+
+
+def _quark_refusals(declaration: Declaration, written: Mapping[str, Any]) -> Iterator[str]:
+    if written.get("export") is None:
+        yield f"a {declaration.file} of Quark's without export"
+    match written.get("global_quant_config"):
+        case {"input_tensors": [{"dtype": "fp4", "group_size": 16}, {"dtype": "fp8_e4m3", "is_dynamic": False}]}:
+            pass
+        case _ if declaration.default and declaration.default.format is Format.NVFP4:
+            yield "Quark's NVFP4 unless its inputs are NVFP4 too, with a stored scale"
+
+
 def _config_refusals(declaration: Declaration, written: Mapping[str, Any], model_type: str) -> Iterator[str]:
+    if declaration.dialect is Dialect.QUARK:
+        yield from _quark_refusals(declaration, written)
+    if declaration.method == "fp8" and declaration.activation_scheme not in ("static", "dynamic"):
+        yield f"a {declaration.file} whose activation_scheme is neither static nor dynamic"
     if declaration.dialect is Dialect.COMPRESSED_TENSORS and written.get("ignore", []) is None:
         yield f"a {declaration.file} whose ignore is null"
     if declaration.dialect is not Dialect.MODELOPT or model_type.startswith("inkling"):  # it has a reader of its own
@@ -186,7 +209,12 @@ VLLM = Engine(
     name="vllm",
     title="vLLM",
     version="0.35.0",
-    readers={Dialect.MODELOPT: _read_modelopt, Dialect.COMPRESSED_TENSORS: _read_compressed_tensors},
+    readers={
+        Dialect.MODELOPT: _read_modelopt,
+        Dialect.COMPRESSED_TENSORS: _read_compressed_tensors,
+        Dialect.QUARK: _read_quark,
+    },
+    exact_lists=("fp8",),
     never_quantises=_never_quantises,
     refused_algorithms=REFUSED_ALGORITHMS,
     config_refusals=_config_refusals,

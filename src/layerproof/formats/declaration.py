@@ -31,6 +31,7 @@ class Scheme(NamedTuple):
 
 PLAIN = Scheme(Format.PLAIN)
 NO_NAMES = NameList(())
+BY_ROW, BY_TENSOR = (1, sys.maxsize), (sys.maxsize, sys.maxsize)  # as tiles
 
 
 class Rotation(NamedTuple):
@@ -53,12 +54,17 @@ class Declaration:
     algorithm: str = ""
     kv_cache: str | None = None
     fp8_tile: tuple[int, int] | None = None  # weight_block_size
-    method_format: Format | None = None  # the one that an FP8 or MXFP4 config names
+    method: str = ""  # quant_method, if it names a number format
+    activation_scheme: str = ""  # under that method: "static" if FP8 inputs have stored scales, else "dynamic"
     fp8_suffix: str | None = None  # which of weight_scale and weight_scale_inv its loaders look for, if only one
     status: str | None = None  # compressed-tensors' quantization_status
     rotations: Sequence[Rotation] = ()
     lists: Mapping[str, NameList] = field(default_factory=dict)  # the parts of `excluded`, by the keys that are there
     is_nested: bool = False  # under the key `quantization`, as in hf_quant_config.json
+
+    @property
+    def method_format(self) -> Format | None:
+        return FORMAT_METHODS.get(self.method)
 
     def list_under(self, keys: Sequence[str]) -> NameList:
         """An engine reads one exclusion list only: that of the first of its keys which is there."""
@@ -114,7 +120,7 @@ def _group(name: str, group: Any) -> tuple[NameList, Scheme]:
 
 def fp8_tile(table: Mapping[str, Any]) -> tuple[int, int] | None:
     if table.get("strategy") in ("channel", "tensor"):
-        return 1 if table["strategy"] == "channel" else sys.maxsize, sys.maxsize
+        return BY_ROW if table["strategy"] == "channel" else BY_TENSOR
     match table.get("weight_block_size") or table.get("block_structure"):
         case [int(rows), int(columns)] if min(rows, columns) > 0:
             return rows, columns

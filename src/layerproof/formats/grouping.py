@@ -8,7 +8,8 @@ from layerproof.formats.weight import Dialect, Format, Weight
 from layerproof.io.tensors import WIDE_FLOATS, StoredTensor
 
 # The suffix of each kind of sibling, and the field of `Weight` that it fills.
-_SUFFIXES = {"weight_scale_inv": "scales", "qscale_weight": "scales", "qscale_act": "input_scale", "qweight": "data"}
+_SUFFIXES = {"weight_scale_inv": "scales", "activation_scale": "input_scale", "qweight": "data"}
+_SUFFIXES |= {"qscale_weight": "scales", "qscale_act": "input_scale"}  # Mistral's
 # Of the dialects that spell only some parameters: an ending, the part of it after the weight's name, and the field.
 _OF_PARAMETERS: dict[str, tuple[str, str]] = {}
 for _spec in (dialect.spec for dialect in Dialect):

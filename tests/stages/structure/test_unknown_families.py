@@ -42,7 +42,12 @@ def test_an_embedding_may_have_tokens_that_are_only_read():
 
 def with_table(**keys):
     config, tensors = next_month(
-        quantization_config={"quant_method": "fp8", "ignored_layers": ["model.layers.*", "lm_head"]}, **keys
+        quantization_config={
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "ignored_layers": ["model.layers.*", "lm_head"],
+        },
+        **keys,
     )
     tensors |= {f"model.ngrams.part_{number}.weight": ("F8_E4M3", [100, 16]) for number in range(4)}
     return config, tensors | {"model.ngrams.weight_scale": ("F32", [1])}

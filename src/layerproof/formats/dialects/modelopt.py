@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from layerproof.formats.declaration import (
+    BY_ROW,
+    BY_TENSOR,
     FORMAT_METHODS,
     PLAIN,
     BadDeclarationError,
@@ -21,7 +23,7 @@ from layerproof.formats.weight import Dialect, Format
 
 SCALING_ALGORITHMS = ("NVFP4_AWQ", "NVFP4_SVD")  # those whose weights may have a pre_quant_scale
 METHODS = "|modelopt.*"  # hf_quant_config.json has no quant_method
-FP8_TILES = {"FP8_PB_WO": (128, 128)}
+FP8_TILES = {"FP8": BY_TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": BY_ROW, "FP8_PB_WO": (128, 128), "MXFP8": (1, 32)}
 
 
 def algorithm_format(algorithm: str) -> Format:
@@ -52,7 +54,8 @@ def _read(file: str, table: Mapping[str, Any]) -> Declaration:
         algorithm=algorithm,
         kv_cache=kv_cache(table),
         fp8_tile=None if is_own else fp8_tile(table),
-        method_format=FORMAT_METHODS.get(method),
+        method=method if method in FORMAT_METHODS else "",
+        activation_scheme=typed(table, "activation_scheme", str) if method == "fp8" else "",
         fp8_suffix="weight_scale_inv" if method == "fp8" and fp8_tile(table) else None,
     )
 

@@ -1,11 +1,10 @@
 """AMD Quark. Its tensors are named as ModelOpt's are, but for the input scale."""
 
 import fnmatch
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-from layerproof.formats.declaration import PLAIN, Declaration, Scheme, names_in, typed
+from layerproof.formats.declaration import BY_ROW, PLAIN, Declaration, Scheme, names_in, typed
 from layerproof.formats.patterns import NameList
 from layerproof.formats.spec import DialectSpec, Suffixes
 from layerproof.formats.weight import Dialect, Format
@@ -15,7 +14,9 @@ def _read(file: str, table: Mapping[str, Any]) -> Declaration:
     by_name, by_class = (typed(table, key, dict) for key in ("layer_quant_config", "layer_type_quant_config"))
     groups = [(NameList([f"re:{fnmatch.translate(glob)}"]), _scheme(typed(by_name, glob, dict))) for glob in by_name]
     default = _scheme(typed(by_class, "Linear", dict) or typed(table, "global_quant_config", dict))
-    return Declaration(file, Dialect.QUARK, NameList(names_in(table, "exclude")), default, groups=groups)
+    kv_cache = "FP8" if typed(table, "export", dict).get("kv_cache_group") else None  # the only one that engines take
+    excluded = NameList(names_in(table, "exclude"))
+    return Declaration(file, Dialect.QUARK, excluded, default, groups=groups, kv_cache=kv_cache)
 
 
 def _scheme(layer: Mapping[str, Any]) -> Scheme:
@@ -30,7 +31,7 @@ def _scheme(layer: Mapping[str, Any]) -> Scheme:
         case [{"dtype": "fp4", "scale_format": "e8m0"}]:
             return Scheme(Format.MXFP4)
         case [{"dtype": "fp8_e4m3" | "fp8_e5m2"} as values]:
-            return Scheme(Format.FP8, static, tile=(1, sys.maxsize) if values.get("qscheme") == "per_channel" else None)
+            return Scheme(Format.FP8, static, tile=BY_ROW if values.get("qscheme") == "per_channel" else None)
     return Scheme(Format.UNSUPPORTED, algorithm=" then ".join(str(step.get("dtype")) for step in weights))
 
 

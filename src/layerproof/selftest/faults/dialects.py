@@ -103,7 +103,13 @@ def in_quark(fixture: Fixture) -> None:
     fixture.only_in(Dialect.MODELOPT)
     codes, scales = {"dtype": "fp4", "group_size": BLOCK}, {"dtype": "fp8_e4m3", "is_dynamic": False}
     layer = {"weight": [codes, scales], "input_tensors": [codes | {"is_dynamic": True}, scales]}
-    _respell(fixture, Dialect.QUARK, global_quant_config=layer, exclude=_plain_matrices(fixture))
+    _respell(
+        fixture,
+        Dialect.QUARK,
+        global_quant_config=layer,
+        exclude=_plain_matrices(fixture),
+        export={"kv_cache_group": []},
+    )
 
 
 def in_auto_round(fixture: Fixture) -> None:
@@ -138,7 +144,8 @@ def in_block_fp8(fixture: Fixture, *, packed: bool = True) -> None:
             scale = values.abs().amax() / MAX_SCALE
             scales = scale.expand([-(-size // FP8_TILE) for size in values.shape]).contiguous()
             fixture.put(name, {"weight": (values / scale).to(torch.float8_e4m3fn), "weight_scale_inv": scales})
-    _declare(fixture, "fp8", weight_block_size=[FP8_TILE] * 2, modules_to_not_convert=_plain_matrices(fixture))
+    tiles, plain = [FP8_TILE] * 2, _plain_matrices(fixture)
+    _declare(fixture, "fp8", activation_scheme="dynamic", weight_block_size=tiles, modules_to_not_convert=plain)
 
 
 def in_modelopt_fp8(fixture: Fixture) -> None:

@@ -25,7 +25,7 @@ from layerproof.stages.structure.configs import (
     values,
 )
 from layerproof.stages.structure.context import StructureContext
-from layerproof.stages.structure.quantisation import declarations, scales, siblings, unsupported
+from layerproof.stages.structure.quantisation import declarations, format_methods, scales, siblings, unsupported
 from layerproof.stages.structure.targets import fusion, parallelism, rotations, strays, support
 from layerproof.stages.structure.tensors import (
     drafts,
@@ -66,6 +66,7 @@ QUESTIONS = (
     scales,
     fusion,
     declarations,
+    format_methods,
     strays,
     support,
     parallelism,

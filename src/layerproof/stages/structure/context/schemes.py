@@ -41,6 +41,10 @@ class DeclaredSchemes:
     def modules(self) -> Modules:
         return Modules(self._checkpoint.config, self._roles)
 
+    @property
+    def activation_scheme(self) -> str:
+        return self.declarations[0].activation_scheme if self.declarations else ""
+
     def module_of(self, name: str) -> Module:
         return self.modules.holding(name, self._roles[name])
 

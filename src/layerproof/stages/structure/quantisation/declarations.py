@@ -81,7 +81,7 @@ def declared_formats(context: StructureContext) -> Findings:
         yield BAD_QUANTISATION_CONFIG.at(f"The quantisation config in {file} cannot be used. {problem}", [file])
     if schemes.problems or any(damage.file in (config_file, QUANT_CONFIG) for damage in context.checkpoint.damage):
         yield NotChecked(what="the tensors against every config", why="a config cannot be read; mend it and run again")
-    elif not schemes.declarations:
+    elif not schemes.declarations and context.checkpoint.config:
         packed = filter(_needs_config, linears)
         detail = f"but {config_file} has no quantization_config and there is no {QUANT_CONFIG}"
         yield from UNDECLARED_QUANTISATION.over(Violation(w.name, f"is {w.format.upper()}, {detail}") for w in packed)
@@ -114,7 +114,7 @@ def linear_layers(context: StructureContext) -> list[Weight]:
     """Whatever is quantised, and the plain matrices that are known to be Linears by their name or by their peers."""
     matrices = [weight for weight in context.weights if len(weight.shape) == 2 or weight.is_stack]
     quantised_parts = {context.roles[weight.name].part for weight in matrices if weight.format is not Format.PLAIN}
-    is_tied = not context.config.needs_head
+    is_tied = not context.config.may_use_a_head
 
     def is_linear(weight: Weight) -> bool:
         role = context.roles[weight.name]

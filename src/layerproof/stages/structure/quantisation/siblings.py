@@ -185,7 +185,8 @@ def _absent_scale(context: StructureContext, weight: Weight) -> str | None:
         return _suffixes(weight).global_scale if scheme and scheme.global_scale else None
     if weight.format is Format.FP8 and weight.input_scale is None and "embed" not in weight.name:
         scheme = context.schemes.scheme_of(weight.name)
-        return "input_scale" if scheme and scheme.format is Format.FP8 and scheme.static_inputs else None
+        is_static = context.schemes.activation_scheme == "static" and not weight.is_stack
+        return "input_scale" if is_static or (scheme and scheme.format is Format.FP8 and scheme.static_inputs) else None
     return None
 
 

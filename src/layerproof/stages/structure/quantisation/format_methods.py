@@ -1,0 +1,61 @@
+"""Does a config that only names a number format, as `quant_method: fp8` does, fit the tensors?
+
+It does not list what it covers, so only its exclusions can be held against each layer.
+"""
+
+from collections.abc import Iterator
+
+from layerproof.core.findings import Violation
+from layerproof.engines.engine import ModuleKind
+from layerproof.engines.modules import spellings
+from layerproof.engines.reading import all_or_none
+from layerproof.formats.declaration import Declaration
+from layerproof.formats.weight import Format, Weight
+from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
+from layerproof.stages.structure.quantisation.declarations import FORMAT_MISMATCH, linear_layers
+from layerproof.stages.structure.quantisation.exclusions import EXCLUSION_MISREAD, PACKED_LAYER_EXCLUDED
+from layerproof.stages.structure.targets.strays import STRAY_TENSOR
+
+OWN_LISTS = ("ignored_layers", "modules_to_not_convert")  # ModelOpt's keys beside them speak of NVFP4 alone
+
+
+@condensed_first
+def against_the_method(context: StructureContext) -> Findings:
+    declaration = next(iter(context.schemes.declarations), None)
+    if declaration is None or declaration.method_format is None or context.schemes.problems:
+        return
+    linears = [weight for weight in linear_layers(context) if context.in_decoder(context.roles[weight.name])]
+    quantised = [weight for weight in linears if weight.format in (Format.FP8, Format.MXFP4)]
+    own, file = [weight for weight in quantised if weight.format is declaration.method_format], declaration.file
+    if not own:
+        declares = f"but {file} declares {declaration.method_format.upper()}"
+        others = (Violation(each.name, f"is stored as {each.format.upper()}, {declares}") for each in quantised)
+        yield from FORMAT_MISMATCH.over(others)
+        return
+    listed = declaration.list_under(OWN_LISTS)
+    excluded = (weight for weight in own if listed.has(spellings(weight.name, context.roles[weight.name])))
+    yield from PACKED_LAYER_EXCLUDED.over(
+        Violation(weight.name, f"is {weight.format.upper()}, but {file} leaves it unquantised") for weight in excluded
+    )
+    unused = [each.input_scale.name for each in own if each.input_scale and declaration.activation_scheme == "dynamic"]
+    for engine in context.engines:
+        refused = (name for name in unused if engine.refuses_stray(name, context.schemes.modules.model_type))
+        detail = f"is an input scale under a dynamic activation_scheme, so {engine.title} does not load"
+        yield from STRAY_TENSOR.over((Violation(name, detail) for name in refused), severity=context.engine_severity)
+    for engine in (engine for engine in context.engines if declaration.method in engine.exact_lists):
+        detail = f"is plain, but is not excluded as {engine.title} would read the list"
+        cases = (Violation(weight.name, detail) for weight in _listed_loosely(context, declaration, linears))
+        yield from EXCLUSION_MISREAD.over(cases, severity=context.engine_severity)
+
+
+def _listed_loosely(context: StructureContext, declaration: Declaration, linears: list[Weight]) -> Iterator[Weight]:
+    """Plain layers that the list has only by a parent or by a part of their name."""
+    listed = declaration.list_under(OWN_LISTS)
+    for weight in (weight for weight in linears if weight.format is Format.PLAIN):
+        module, names = context.schemes.module_of(weight.name), spellings(weight.name, context.roles[weight.name])
+        is_meant = listed.matches_parent(names) or listed.matches_substring(names)
+        if is_meant and module.is_known and module.kind is ModuleKind.LINEAR and not all_or_none(module, listed.has):
+            yield weight
+
+
+CHECKS = [against_the_method]
