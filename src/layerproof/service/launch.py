@@ -64,7 +64,7 @@ def start_validation(snapshot: Snapshot, settings: Settings, *, by: Requester) -
             check_url(source)
     parameters = run_parameters(snapshot.model, settings)
     id, revision = snapshot.listing.id, snapshot.listing.revision
-    key = json_digest([canonical_id(id), snapshot.fingerprint, source_fingerprint, parameters["settings"]])
+    key = json_digest([canonical_id(id), snapshot.fingerprint + snapshot.templates, source_fingerprint, parameters["settings"]])
     request = uuid4().hex  # comes back only in a run that this call made
 
     def start(client: SyncPrefectClient) -> FlowRun:

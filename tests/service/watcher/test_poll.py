@@ -280,3 +280,12 @@ def test_a_checkpoint_whose_run_could_not_be_made_is_shown_as_waiting(tmp_path):
     assert state.current_state().checkpoints[step].waits_for == "its run has yet to be made"
     record_runs([(ready, "a-run")])
     assert state.current_state().checkpoints[step].waits_for == ""
+
+
+def test_a_named_chat_template_that_is_added_or_changed_gets_a_run(tmp_path):
+    step, watcher = write(tmp_path / "step-1", FILES), Watcher(folders=[{"folder": tmp_path}])
+    assert watcher.settle() == [step]
+    for text in (b"{{ messages }}", b"{% broken"):
+        write(tmp_path / "step-1", {"additional_chat_templates/tool_use.jinja": text})
+        assert watcher.settle() == [step]
+        assert watcher.settle() == []

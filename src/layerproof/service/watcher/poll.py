@@ -129,9 +129,9 @@ def _record(state: WatchState, observation: Observation, entry: str, now: dateti
     if snapshot is not None:
         if seen is None:
             seen = SeenCheckpoint(fingerprint=snapshot.fingerprint, since=now, skipped=skip)
-        elif seen.fingerprint != snapshot.fingerprint:
+        elif seen.fingerprint != snapshot.fingerprint or seen.templates not in (None, snapshot.templates):
             seen = seen.replaced_by(snapshot.fingerprint, now)
-        seen.stamp = observation.stamp
+        seen.stamp, seen.templates = observation.stamp, snapshot.templates
     elif seen is None and skip and isinstance(observation.error, TransientError):  # it is there, though unread
         seen = SeenCheckpoint(fingerprint="", stamp=candidate.commit, since=now, skipped=True)
     elif seen and not (seen.fingerprint or seen.stamp) and isinstance(observation.error, RefusedError):

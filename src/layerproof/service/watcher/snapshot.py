@@ -17,6 +17,7 @@ from layerproof.sources.protocol import Listing, Location, json_digest
 class Snapshot:
     listing: Listing
     fingerprint: str  # of the weights, the configs, the tokenizer and the code, and of no other file
+    templates: str  # the same of the named chat templates, which stored fingerprints do not cover; empty if none
 
     @property
     def model(self) -> str:
@@ -37,7 +38,9 @@ class Snapshot:
 
 def take_snapshot(location: Location) -> Snapshot:
     listing = source_of(location.id).list_files(location)
-    return Snapshot(listing, json_digest({name: listing.version(name) for name in _checkpoint_files(listing.files)}))
+    own = {name: listing.version(name) for name in _checkpoint_files(listing.files)}
+    templates = {name: listing.version(name) for name in filter(NAMED_TEMPLATES.fullmatch, listing.files.sizes)}
+    return Snapshot(listing, json_digest(own), json_digest(templates) if templates else "")
 
 
 def source_snapshot(source: str, model: Snapshot) -> Snapshot:
@@ -61,5 +64,4 @@ def _checkpoint_files(files: Files) -> list[str]:
     if nested:
         index = files.read(INDEX, 0, files.sizes[INDEX]) if has_index else b""
         indexed = [name for name in nested if json.dumps(name).encode() in index]
-    beside = (*companions(files.sizes, code=True), *filter(NAMED_TEMPLATES.fullmatch, files.sizes))
-    return [*weight_files(files.sizes, indexed), *beside, *([INDEX] if has_index else [])]
+    return [*weight_files(files.sizes, indexed), *companions(files.sizes, code=True), *([INDEX] if has_index else [])]

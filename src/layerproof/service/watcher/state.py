@@ -21,6 +21,7 @@ EARLIER_RUNS_KEPT = 500  # of one checkpoint
 
 class SeenCheckpoint(BaseModel):
     fingerprint: str  # of the weights and configs; empty if it was to be skipped and could not be read
+    templates: str | None = None  # as a Snapshot has it; None until it is next read, in a state that lacks the key
     stamp: str = ""  # cheap to read, and the same for as long as nothing at all has changed
     since: AwareDatetime  # when this fingerprint was first seen
     run: str | None = None  # the id of the flow run that it got
