@@ -64,7 +64,8 @@ def start_validation(snapshot: Snapshot, settings: Settings, *, by: Requester) -
             check_url(source)
     parameters = run_parameters(snapshot.model, settings)
     id, revision = snapshot.listing.id, snapshot.listing.revision
-    key = json_digest([canonical_id(id), snapshot.fingerprint + snapshot.templates, source_fingerprint, parameters["settings"]])
+    content = snapshot.fingerprint + snapshot.templates
+    key = json_digest([canonical_id(id), content, source_fingerprint, parameters["settings"]])
     request = uuid4().hex  # comes back only in a run that this call made
 
     def start(client: SyncPrefectClient) -> FlowRun:
