@@ -48,8 +48,12 @@ class Architecture:
         self._kinds: dict[int, Hashable] = {}
 
     @property
+    def head(self) -> int:
+        return self.size("head_dim") or (self.heads and self.hidden // self.heads)
+
+    @property
     def value_head(self) -> int:
-        return self.size("v_head_dim", "head_dim") or (self.heads and self.hidden // self.heads)
+        return self.size("v_head_dim") or self.head
 
     def size(self, *keys: str) -> int:
         values = (self.config.get(key) for key in keys)
@@ -151,7 +155,7 @@ def _draft(architecture: Architecture, usual: AllowedShapes) -> AllowedShapes:
 def _attention(architecture: Architecture) -> AllowedShapes:
     size, hidden, heads, kv_heads = architecture.size, architecture.hidden, architecture.heads, architecture.kv_heads
     q_rank, kv_rank, rope, nope = map(size, ("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"))
-    key = nope + rope if kv_rank else size("head_dim") or (heads and hidden // heads)
+    key = nope + rope if kv_rank else architecture.head
     value = size("v_head_dim") or key
     groups, o_rank = size("o_groups"), size("o_lora_rank")
     return {

@@ -13,6 +13,7 @@ from layerproof import __version__
 from layerproof.checkpoint.description import CONFIG, Checkpoint
 from layerproof.checkpoint.selection import companions
 from layerproof.engines.engine import FUSED_GROUPS
+from layerproof.formats.dialects.compressed_tensors import NVFP4_ARGUMENTS, NVFP4_PACKED
 from layerproof.formats.nvfp4.codec import Packed, encode, global_scale_for
 from layerproof.formats.nvfp4.format import BLOCK, FULL_RANGE
 from layerproof.formats.weight import Dialect, Weight
@@ -75,12 +76,12 @@ def _configs(config: Mapping[str, Any], dialect: Dialect, excluded: list[str], w
     scheme = {"num_bits": 4, "type": "float", "group_size": BLOCK, "dynamic": False}
     inputs = scheme
     if dialect is Dialect.COMPRESSED_TENSORS:
-        scheme = scheme | {"strategy": "tensor_group", "symmetric": True}
+        scheme = scheme | NVFP4_ARGUMENTS
         inputs = scheme | {"dynamic": "local"}
     group = {"targets": ["Linear"], "weights": scheme, "input_activations": inputs if w4a4 else None}
     declared = {"quant_method": dialect.value, "config_groups": {"group_0": group}, "ignore": excluded}
     if dialect is Dialect.COMPRESSED_TENSORS:
-        declared |= {"format": "nvfp4-pack-quantized", "quantization_status": "compressed"}
+        declared |= {"format": NVFP4_PACKED, "quantization_status": "compressed"}
         return {CONFIG: {**config, "quantization_config": declared}}
     algorithm = {"quant_algo": "NVFP4" if w4a4 else "W4A16_NVFP4", "group_size": BLOCK}
     return {

@@ -39,9 +39,8 @@ class TextFiles:
                 self._tables[name] = read_json(files, name)
             except (ValueError, OSError) as error:
                 self.damage.append(unreadable(files, name, error))
-        others = (
-            () if TOKENIZER in files.sizes else self.vocabulary_files
-        )  # which only its own code may be able to read
+        # Without a tokenizer.json, perhaps only the checkpoint's own code could tell that the vocabulary is gone.
+        others = () if TOKENIZER in files.sizes else self.vocabulary_files
         if all(not files.sizes[name] or is_lfs_pointer(files, name) for name in others):
             self.damage += [unreadable(files, name, ValueError("it is empty")) for name in others]
         self.tokenizer_config = self._tables.get(TOKENIZER_CONFIG, {})

@@ -3,8 +3,6 @@
 It does not list what it covers, so only its exclusions can be held against each layer.
 """
 
-from collections.abc import Iterator
-
 from layerproof.core.findings import Violation
 from layerproof.engines.engine import ModuleKind
 from layerproof.engines.modules import spellings
@@ -26,36 +24,46 @@ def against_the_method(context: StructureContext) -> Findings:
         return
     linears = [weight for weight in linear_layers(context) if context.in_decoder(context.roles[weight.name])]
     quantised = [weight for weight in linears if weight.format in (Format.FP8, Format.MXFP4)]
-    own, file = [weight for weight in quantised if weight.format is declaration.method_format], declaration.file
-    if not own:
-        declares = f"but {file} declares {declaration.method_format.upper()}"
+    if own := [weight for weight in quantised if weight.format is declaration.method_format]:
+        yield from _excluded(context, declaration, own)
+        yield from _unused_input_scales(context, own)
+        yield from _listed_loosely(context, declaration, linears)
+    else:
+        declares = f"but {declaration.file} declares {declaration.method_format.upper()}"
         others = (Violation(each.name, f"is stored as {each.format.upper()}, {declares}") for each in quantised)
         yield from FORMAT_MISMATCH.over(others)
+
+
+def _excluded(context: StructureContext, declaration: Declaration, quantised: list[Weight]) -> Findings:
+    listed, detail = declaration.list_under(OWN_LISTS), f"but {declaration.file} leaves it unquantised"
+    excluded = (weight for weight in quantised if listed.has(spellings(weight.name, context.roles[weight.name])))
+    yield from PACKED_LAYER_EXCLUDED.over(Violation(w.name, f"is {w.format.upper()}, {detail}") for w in excluded)
+
+
+def _unused_input_scales(context: StructureContext, quantised: list[Weight]) -> Findings:
+    if context.schemes.activation_scheme != "dynamic":
         return
-    listed = declaration.list_under(OWN_LISTS)
-    excluded = (weight for weight in own if listed.has(spellings(weight.name, context.roles[weight.name])))
-    yield from PACKED_LAYER_EXCLUDED.over(
-        Violation(weight.name, f"is {weight.format.upper()}, but {file} leaves it unquantised") for weight in excluded
-    )
-    unused = [each.input_scale.name for each in own if each.input_scale and declaration.activation_scheme == "dynamic"]
+    scales = [weight.input_scale.name for weight in quantised if weight.input_scale]
     for engine in context.engines:
-        refused = (name for name in unused if engine.refuses_stray(name, context.schemes.modules.model_type))
+        refused = (name for name in scales if engine.refuses_stray(name, context.schemes.modules.model_type))
         detail = f"is an input scale under a dynamic activation_scheme, so {engine.title} does not load"
         yield from STRAY_TENSOR.over((Violation(name, detail) for name in refused), severity=context.engine_severity)
-    for engine in (engine for engine in context.engines if declaration.method in engine.exact_lists):
-        detail = f"is plain, but is not excluded as {engine.title} would read the list"
-        cases = (Violation(weight.name, detail) for weight in _listed_loosely(context, declaration, linears))
-        yield from EXCLUSION_MISREAD.over(cases, severity=context.engine_severity)
 
 
-def _listed_loosely(context: StructureContext, declaration: Declaration, linears: list[Weight]) -> Iterator[Weight]:
+def _listed_loosely(context: StructureContext, declaration: Declaration, linears: list[Weight]) -> Findings:
     """Plain layers that the list has only by a parent or by a part of their name."""
     listed = declaration.list_under(OWN_LISTS)
-    for weight in (weight for weight in linears if weight.format is Format.PLAIN):
-        module, names = context.schemes.module_of(weight.name), spellings(weight.name, context.roles[weight.name])
+
+    def is_loose(name: str) -> bool:
+        module, names = context.schemes.module_of(name), spellings(name, context.roles[name])
         is_meant = listed.matches_parent(names) or listed.matches_substring(names)
-        if is_meant and module.is_known and module.kind is ModuleKind.LINEAR and not all_or_none(module, listed.has):
-            yield weight
+        return is_meant and module.is_known and module.kind is ModuleKind.LINEAR and not all_or_none(module, listed.has)
+
+    plain = [weight.name for weight in linears if weight.format is Format.PLAIN]
+    for engine in (engine for engine in context.engines if declaration.method in engine.exact_lists):
+        detail = f"is plain, but is not excluded as {engine.title} would read the list"
+        cases = (Violation(name, detail) for name in plain if is_loose(name))
+        yield from EXCLUSION_MISREAD.over(cases, severity=context.engine_severity)
 
 
 CHECKS = [against_the_method]

@@ -159,7 +159,7 @@ def _missing(context: StructureContext) -> Iterator[tuple[Violation, Severity]]:
         role: weight
         for weight in context.matching.missing
         if lost.isdisjoint((role := role_of(weight.name), role._replace(expert=None)))
-        and not (role.leaf == "lm_head" and not context.config.may_use_a_head)
+        and (role.leaf != "lm_head" or context.config.may_use_a_head)
     }
     kept = {(role.stack, role.part) for role in map(role_of, context.matching.pairs)}
     renamed = _renamed_layers(_unexplained(context), absent.values())
