@@ -18,6 +18,7 @@ from layerproof.stages.engine import ask
 from layerproof.stages.engine.process import Vllm
 from layerproof.stages.structure import check_structure
 from tests.engines.edits import edit_at_random
+from tests.support import block_fp8
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.families import HEAD, MOE, ROUTED, save_family
 from tests.support.groups import HARMLESS, MISFITS, with_group_edited
@@ -99,3 +100,12 @@ def test_the_loader_takes_just_the_fp8_and_quark_configs_that_we_do(case, vllm, 
     make, edits, rule = CASES[case]
     asked = ask(vllm, open_folder(make(tmp_path / "model", **edits)), Settings(targets="vllm:b200").targets)
     assert bool(errors(asked) or asked.unfinished) == bool(rule), (errors(asked), asked.unfinished)
+
+
+@pytest.mark.parametrize("method", block_fp8.CONFIGS)
+@pytest.mark.parametrize("case", block_fp8.CASES)
+def test_the_loader_cuts_no_fp8_tile(case, method, vllm, tmp_path):
+    split, sizes, refused_under = block_fp8.CASES[case]
+    checkpoint = open_folder(block_fp8.write(tmp_path, method, **sizes))
+    asked = ask(vllm, checkpoint, Settings(targets=f"vllm:h100:{split}").targets)
+    assert (bool(errors(asked)), asked.unfinished) == (method in refused_under, None), errors(asked)

@@ -117,7 +117,7 @@ def deepseek_v4(layers, experts):
     config |= {"n_routed_experts": experts, "n_shared_experts": 1, "num_attention_heads": 128}
     config |= {"num_key_value_heads": 1, "head_dim": 512, "q_lora_rank": 1536, "o_groups": 16, "o_lora_rank": 1024}
     config["quantization_config"] = {"quant_method": "fp8", "quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4"}
-    config["quantization_config"]["activation_scheme"] = "dynamic"
+    config["quantization_config"] |= {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     quantised = {f"layers.{number}.ffn.experts": {"quant_algo": "NVFP4", "group_size": 16} for number in range(layers)}
     excluded = ["*.attn.*", "*.ffn.shared_experts.*", "head", "mtp.*"]
     table = {"quant_algo": "MIXED_PRECISION", "quantized_layers": quantised, "exclude_modules": excluded}

@@ -28,12 +28,13 @@ def _with_plain_down_projs(tensors):
     tensors |= {f"{name}.weight": SOURCE[f"{name}.weight"] for name in DOWN_PROJS}
 
 
-def fp8(folder, scaled=(), suffix="input_scale", plain=False, **keys):
+def fp8(folder, scaled=(), suffix="input_scale", plain=False, scale="weight_scale", grid=(), **keys):
     def change(table, tensors):
         table |= {"quant_method": "fp8", "activation_scheme": "dynamic"} | keys
         for name in PROJECTIONS:
-            scale = (values := tensors[f"{name}.weight"].float()).abs().max() / 448
-            tensors |= {f"{name}.weight": (values / scale).to(torch.float8_e4m3fn), f"{name}.weight_scale": scale}
+            step = (values := tensors[f"{name}.weight"].float()).abs().max() / 448
+            tensors[f"{name}.weight"] = (values / step).to(torch.float8_e4m3fn)
+            tensors[f"{name}.{scale}"] = step.expand(grid).contiguous()
         tensors |= {f"{name}.{suffix}": torch.tensor(0.02) for name in scaled}
         if plain:
             _with_plain_down_projs(tensors)
@@ -56,6 +57,8 @@ CASES = {
     "static": (fp8, {"activation_scheme": "static", "scaled": PROJECTIONS}, None),
     "dynamic with input scales": (fp8, {"scaled": PROJECTIONS}, "stray-tensor"),
     "no activation scheme": (fp8, {"activation_scheme": None}, "engine-refuses"),
+    "a tile's name for a tensor's scale": (fp8, {"scale": "weight_scale_inv"}, "stray-tensor"),
+    "tiles that are not declared": (fp8, {"grid": (2, 2)}, "format-mismatch"),
     "FP8 excluded": (fp8, {"ignored_layers": DOWN_PROJS[1:]}, "packed-layer-excluded"),
     "plain by its name": (fp8, {"plain": True, "ignored_layers": DOWN_PROJS}, None),
     "plain by a part of its name": (fp8, {"plain": True, "ignored_layers": ["down_proj"]}, "exclusion-misread"),

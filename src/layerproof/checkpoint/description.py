@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from layerproof.checkpoint.head_tiles import settle_head_tiles
 from layerproof.checkpoint.header import Header
 from layerproof.checkpoint.lone_scales import is_table_part, settle_lone_scales
 from layerproof.formats.dialects import adopt_declared_dialect, nested_text_config
@@ -94,6 +95,7 @@ class Checkpoint:
     def weights(self) -> dict[str, Weight]:
         weights = group_weights(self.tensors.values())
         settle_lone_scales(weights)
+        settle_head_tiles(weights, self.text_config)
         adopt_declared_dialect(weights, self.config)
         if self.foreign_dialect:  # some look just like ModelOpt's, and would decode to nonsense
             for name, weight in weights.items():

@@ -191,7 +191,8 @@ def _routing_keys_lacking(config: Mapping[str, Any]) -> dict[str, str]:
 
 def _refuses_stray(tensor: str, model_type: str) -> bool:
     is_dropped = model_type in ("cohere", "cohere2") and "_quantizer." in tensor
-    return not (is_dropped or LET_THROUGH.search(tensor))
+    is_renamed = model_type.startswith(("mistral", "ministral")) and tensor.endswith(".weight_scale_inv")
+    return not (is_dropped or is_renamed or LET_THROUGH.search(tensor))
 
 
 def _expert_limits(gpu: Gpu, layer: LayerTraits) -> ExpertLimits:

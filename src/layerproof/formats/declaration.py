@@ -66,6 +66,10 @@ class Declaration:
     def method_format(self) -> Format | None:
         return FORMAT_METHODS.get(self.method)
 
+    @property
+    def is_fp8_by_tensor(self) -> bool:
+        return self.method == "fp8" and self.fp8_tile is None
+
     def list_under(self, keys: Sequence[str]) -> NameList:
         """An engine reads one exclusion list only: that of the first of its keys which is there."""
         return next((self.lists[key] for key in keys if key in self.lists), NO_NAMES)
@@ -80,6 +84,10 @@ class Declaration:
         """The first of its schemes that is in a format which layerproof does not read."""
         schemes = (self.default, *(scheme for _, scheme in self.groups))
         return next((scheme for scheme in schemes if scheme and scheme.format is Format.UNSUPPORTED), None)
+
+    def tile_of(self, scheme: Scheme) -> tuple[int, int] | None:
+        """Of an FP8 layer that has this scheme. A config that only names FP8 gives its layers none of their own."""
+        return self.fp8_tile if scheme.format is Format.PLAIN else scheme.tile
 
     def scheme_of(self, names: Sequence[str], *, is_expert: bool) -> Scheme | None:
         """Of the linear layer with these spellings, were it not excluded."""

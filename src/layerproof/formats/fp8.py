@@ -22,7 +22,8 @@ def tile_of(weight: Weight) -> tuple[int, int] | None:
     grid = weight.scales.shape[len(stack) :]
     if weight.scales.shape[: len(stack)] != tuple(stack) or len(grid) not in (1, 2):
         return None
-    height, width = _tile_side(rows, grid[0]), _tile_side(columns, grid[1] if len(grid) == 2 else 1)
+    height = weight.row_tiles[0] if weight.row_tiles else _tile_side(rows, grid[0])
+    width = _tile_side(columns, grid[1] if len(grid) == 2 else 1)
     return (height, width) if height and width else None
 
 
@@ -52,12 +53,16 @@ def _rows_per_scale(weight: Weight) -> int:
 
 
 def _decode(weight: Weight, loaded: "Loaded", dtype: "torch.dtype", fast: bool) -> "torch.Tensor":
+    import torch
+
     from layerproof.formats.decoding import scale_values
 
     tile = tile_of(weight)
     assert weight.data is not None and weight.scales is not None and tile is not None
     (rows, columns), (height, width) = weight.shape, tile
-    scales = scale_values(loaded[weight.scales]).reshape(-(-rows // height), -1).repeat_interleave(height, 0)[:rows]
+    scales = scale_values(loaded[weight.scales]).reshape(len(weight.row_tiles) or -(-rows // height), -1)
+    heights = torch.tensor(weight.row_tiles, device=scales.device) if weight.row_tiles else height
+    scales = scales.repeat_interleave(heights, 0)[:rows]
     if width < columns:
         scales = scales.repeat_interleave(width, 1)[:, :columns]
     return (loaded[weight.data].float() * scales).to(dtype)

@@ -22,7 +22,7 @@ class Rows(NamedTuple):
         """The same rows, from the fewest stored bytes that can be decoded by themselves."""
         weight, keep = self
         assert weight.data is not None
-        if weight.transposed or len(keep) == weight.shape[0]:
+        if weight.transposed or weight.row_tiles or len(keep) == weight.shape[0]:
             return self
         height, scales = weight.format.spec.rows_per_scale(weight), weight.scales
         run = math.lcm(height, math.prod(weight.shuffle or ()))  # rows that cannot be decoded apart

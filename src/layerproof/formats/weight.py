@@ -72,6 +72,7 @@ class Weight:
     transposed: bool = False  # packed along the second last dimension, as Llama-4's and GPT-OSS's experts are
     swizzled: bool = False  # its block scales are in the tensor cores' order: [rows of tiles, bytes]
     shuffle: RowShuffle | None = None  # applied when it is decoded, for a reader that orders its rows otherwise
+    row_tiles: tuple[int, ...] = ()  # FP8: the rows under each row of scales, if they are not in even tiles
     # Decoded: [N, K], or [experts, N, K] for a stack. Empty without data.
     shape: tuple[int, ...] = field(init=False, repr=False, compare=False)
 

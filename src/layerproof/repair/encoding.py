@@ -62,6 +62,8 @@ def as_fp8(draft: Draft, matrix: Weight, rows: tuple[Rows, ...]) -> Edits:
     assert data and stored and tile
     if stored.dtype not in WIDE_FLOATS:
         raise CannotMendError("layerproof does not quantise to MXFP8.")
+    if matrix.row_tiles:
+        raise CannotMendError("layerproof does not write FP8 whose tiles start afresh at each head.")
     amax_of(draft, rows)
     (height, width), largest = tile, torch.finfo(torch_dtype(data)).max
     amax = _tile_maxima(reduced(draft, rows, lambda values: _tile_maxima(values.abs(), width)).T, height).T

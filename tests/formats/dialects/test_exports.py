@@ -1,6 +1,7 @@
 """The real exports of Quark, torchao, auto-round and ModelOpt's block FP8: healthy, and with the usual faults."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -106,7 +107,8 @@ def test_no_value_in_its_config_breaks_the_stage_or_passes_a_fault(fixture, valu
 
 
 @pytest.mark.parametrize(
-    "rewritten", [dialects.in_quark, dialects.in_torchao, dialects.in_auto_round, dialects.in_block_fp8]
+    "rewritten",
+    [dialects.in_quark, dialects.in_torchao, dialects.in_auto_round, partial(dialects.in_block_fp8, tile=32)],
 )
 def test_the_selftests_models_are_healthy_before_their_faults(rewritten, tmp_path):
     name = "qwen3-moe-ct" if rewritten is dialects.in_auto_round else "qwen3-moe-modelopt"

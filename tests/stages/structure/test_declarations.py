@@ -60,6 +60,14 @@ def integer(request, fixture):
     return fixture
 
 
+@pytest.mark.parametrize("in_a_group", [False, True])
+def test_mxfp6_is_named_and_not_read_as_another_format(fixture, in_a_group):
+    table = fixture.declarations[0]
+    (table["config_groups"]["group_0"] if in_a_group else table)["format"] = "mxfp6-pack-quantized"
+    [finding] = findings_of(fixture)
+    assert (finding.rule, finding.severity) == UNSUPPORTED and "mxfp6" in finding.message
+
+
 def test_integer_weights_are_named_and_are_no_fault(integer):
     [finding] = findings_of(integer)
     assert (finding.rule, finding.severity) == UNSUPPORTED and "(integer)" in finding.message

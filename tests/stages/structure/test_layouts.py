@@ -36,7 +36,6 @@ def test_an_mxfp4_expert_without_its_scales_is_a_fault_and_no_unknown_format():
 
 def test_fp8_scales_must_have_the_declared_tiles():
     config, tensors, _ = deepseek_v4(layers=1, experts=2)
-    config["quantization_config"]["weight_block_size"] = [128, 128]
     assert verdicts(from_headers(config, tensors)) == []
     tensors["layers.0.attn.wo_a.scale"] = "F8_E8M0", [32, 128]  # transposed
     assert verdicts(from_headers(config, tensors)) == [("format-mismatch", "error", "layers.0.attn.wo_a")]

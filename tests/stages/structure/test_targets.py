@@ -155,7 +155,7 @@ def test_the_tiles_of_fp8_keys_may_start_afresh_at_each_head(copy, rows_of_scale
 
 
 def test_such_a_router_must_be_listed_under_block_fp8_too(copy):
-    dialects.in_block_fp8(fixture := copy("qwen3-moe-ct"))
+    dialects.in_block_fp8(fixture := copy("qwen3-moe-ct"), tile=32)
     listed, router = fixture.declarations[0]["modules_to_not_convert"], fixture.site("mlp.gate")
     listed[:] = {*listed, *fixture.sites("mlp.gate")}
     assert findings_of(fixture, VLLM) == []

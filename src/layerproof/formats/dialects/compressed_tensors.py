@@ -20,6 +20,7 @@ from layerproof.formats.spec import DialectSpec, Suffixes
 from layerproof.formats.weight import Dialect, Format
 
 INTEGER_FORMATS = ("pack-quantized", "int-quantized", "marlin-24")
+UNREAD_FORMATS = ("mxfp6-pack-quantized", "lut-b")  # MXFP6's tensors have the names and dtypes of MXFP4's
 RUN_TIME_LOCATIONS = ("input", "output", "k_cache", "q_attn")  # a rotation anywhere else is folded into the weights
 NVFP4_PACKED = "nvfp4-pack-quantized"
 # By a group's own `format` transformers unpacks these.
@@ -83,6 +84,9 @@ def _rotations(table: Mapping[str, Any]) -> Iterator[Rotation]:
 
 
 def _unread(table: Mapping[str, Any]) -> str | None:
+    for each in (table, *typed(table, "config_groups", dict).values()):
+        if isinstance(each, dict) and each.get("format") in UNREAD_FORMATS:
+            return f"compressed-tensors {each['format']}"
     return f"compressed-tensors {table['format']} (integer)" if table.get("format") in INTEGER_FORMATS else None
 
 

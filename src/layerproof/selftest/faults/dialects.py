@@ -12,8 +12,6 @@ from layerproof.selftest.fault import fault
 from layerproof.selftest.faults.completeness import to_fp8
 from layerproof.selftest.fixture import Fixture
 
-FP8_TILE = 128
-
 
 @fault("missing-input-scale")
 def quarks_input_scale_absent(fixture: Fixture) -> str:
@@ -135,16 +133,16 @@ def in_torchao(fixture: Fixture) -> None:
     fixture.metadata["tensor_names"] = json.dumps([f"{weight.name}.weight" for weight in fixture.weights])
 
 
-def in_block_fp8(fixture: Fixture, *, packed: bool = True) -> None:
+def in_block_fp8(fixture: Fixture, *, packed: bool = True, tile: int = 128) -> None:
     """As DeepSeek and Qwen publish it. A matrix's tiles all get one scale."""
     for name in _quantised(fixture):
         fixture.dequantise(name)
         if packed:
             values = fixture.tensors[f"{name}.weight"].float()
             scale = values.abs().amax() / MAX_SCALE
-            scales = scale.expand([-(-size // FP8_TILE) for size in values.shape]).contiguous()
+            scales = scale.expand([-(-size // tile) for size in values.shape]).contiguous()
             fixture.put(name, {"weight": (values / scale).to(torch.float8_e4m3fn), "weight_scale_inv": scales})
-    tiles, plain = [FP8_TILE] * 2, _plain_matrices(fixture)
+    tiles, plain = [tile, tile], _plain_matrices(fixture)
     _declare(fixture, "fp8", activation_scheme="dynamic", weight_block_size=tiles, modules_to_not_convert=plain)
 
 

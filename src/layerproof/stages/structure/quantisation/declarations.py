@@ -166,26 +166,21 @@ def _other_formats(context: StructureContext, linears: list[Weight]) -> Iterator
         if scheme is None:
             continue
         is_projection = any(context.roles[weight.name].leaf in form for form in FORMS)
-        head = context.architecture.size("head_dim") if context.roles[weight.name].leaf == "k_proj" else 0
-        detail = _other_tiles(weight, scheme, declaration, head) if is_projection else ""
+        detail = _other_tiles(weight, scheme, declaration) if is_projection else ""
         if not detail and scheme != PLAIN and not context.checkpoint.foreign_dialect:
             detail = _other_format(weight, scheme, declaration)
         if detail:
             yield Violation(weight.name, detail)
 
 
-def _other_tiles(weight: Weight, scheme: Scheme, declaration: Declaration, head: int) -> str:
-    """Any grid of FP8 scales decodes to something. Engines take the grid from the config.
-
-    Keys that were quantised rank by rank, as MiMo's heads of 192 rows, start their tiles afresh at each `head`.
-    """
-    tile = declaration.fp8_tile if scheme.format is Format.PLAIN else scheme.tile
+def _other_tiles(weight: Weight, scheme: Scheme, declaration: Declaration) -> str:
+    """Any grid of FP8 scales decodes to something. Engines take the grid from the config."""
+    tile = declaration.tile_of(scheme)
     if weight.format is not Format.FP8 or weight.defect or weight.scales is None or tile is None:
         return ""
     grid = tuple(math.ceil(size / side) for size, side in zip(weight.shape[-2:], tile, strict=True))
     found = weight.scales.shape[len(weight.shape) - 2 :]
-    by_head = (weight.shape[-2] // head * math.ceil(head / tile[0]), grid[1]) if head > tile[0] else grid
-    if (*found, 1, 1)[:2] in (grid, by_head):
+    if (*found, 1, 1)[:2] == (len(weight.row_tiles) or grid[0], grid[1]):
         return ""
     return f"has scales of {list(weight.scales.shape)}, but {declaration.file} makes them {list(grid)}"
 

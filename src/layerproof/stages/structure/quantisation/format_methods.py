@@ -26,7 +26,8 @@ def against_the_method(context: StructureContext) -> Findings:
     quantised = [weight for weight in linears if weight.format in (Format.FP8, Format.MXFP4)]
     if own := [weight for weight in quantised if weight.format is declaration.method_format]:
         yield from _excluded(context, declaration, own)
-        yield from _unused_input_scales(context, own)
+        yield from _undeclared_tiles(declaration, own)
+        yield from _unused_scales(context, declaration, own)
         yield from _listed_loosely(context, declaration, linears)
     else:
         declares = f"but {declaration.file} declares {declaration.method_format.upper()}"
@@ -40,14 +41,31 @@ def _excluded(context: StructureContext, declaration: Declaration, quantised: li
     yield from PACKED_LAYER_EXCLUDED.over(Violation(w.name, f"is {w.format.upper()}, {detail}") for w in excluded)
 
 
-def _unused_input_scales(context: StructureContext, quantised: list[Weight]) -> Findings:
-    if context.schemes.activation_scheme != "dynamic":
-        return
-    scales = [weight.input_scale.name for weight in quantised if weight.input_scale]
+def _undeclared_tiles(declaration: Declaration, quantised: list[Weight]) -> Findings:
+    cases = []
+    for weight in quantised if declaration.is_fp8_by_tensor else ():
+        if weight.scales and weight.scales.numel > 1 and not (weight.is_stack or weight.defect):
+            detail = f"has scales of {list(weight.scales.shape)}, but {declaration.file} has no weight_block_size"
+            cases.append(Violation(weight.name, detail))
+    yield from FORMAT_MISMATCH.over(cases)
+
+
+def _unused_scales(context: StructureContext, declaration: Declaration, quantised: list[Weight]) -> Findings:
+    unused = {}
+    for weight in quantised:
+        if weight.input_scale and declaration.activation_scheme == "dynamic":
+            unused[weight.input_scale.name] = "is an input scale under a dynamic activation_scheme"
+        if (
+            (scale := weight.scales)
+            and declaration.is_fp8_by_tensor
+            and scale.numel == 1
+            and scale.name.endswith("_inv")
+        ):
+            unused[scale.name] = "is named as a tile's scale, with no weight_block_size"
     for engine in context.engines:
-        refused = (name for name in scales if engine.refuses_stray(name, context.schemes.modules.model_type))
-        detail = f"is an input scale under a dynamic activation_scheme, so {engine.title} does not load"
-        yield from STRAY_TENSOR.over((Violation(name, detail) for name in refused), severity=context.engine_severity)
+        refused = (name for name in unused if engine.refuses_stray(name, context.schemes.modules.model_type))
+        cases = (Violation(name, f"{unused[name]}, so {engine.title} does not load") for name in refused)
+        yield from STRAY_TENSOR.over(cases, severity=context.engine_severity)
 
 
 def _listed_loosely(context: StructureContext, declaration: Declaration, linears: list[Weight]) -> Findings:

@@ -11,6 +11,7 @@ from layerproof.engines.gpus import GPUS, Gpu
 from layerproof.formats.nvfp4.format import BLOCK
 from layerproof.formats.weight import Format
 from layerproof.stages.structure.context import Findings, StructureContext, condensed_first
+from layerproof.stages.structure.targets.tiles import TiledSide, tiled_side
 
 SIZES = range(1, 17)  # those that are listed; a target may ask for any
 SPLIT_ALONG_INPUTS = frozenset({"o_proj", "o_b_proj", "out_proj", "down_proj", "dense", "fc2", "dense_4h_to_h"})
@@ -18,8 +19,9 @@ SPLIT_ALONG_INPUTS = frozenset({"o_proj", "o_b_proj", "out_proj", "down_proj", "
 TENSOR_PARALLEL_MISFIT = Rule(
     "tensor-parallel-misfit",
     summary="The weights cannot be split over a target's GPUs into sizes that its kernels take.",
-    why="Each rank needs whole attention heads and whole blocks of 16 inputs. A B200's default kernels pad the rest. "
-    "On SM120 and DGX Spark an expert's width on each rank must be a multiple of 64, and Marlin has limits of its own.",
+    why="Each rank needs whole attention heads, whole blocks of 16 inputs, and whole tiles of block FP8. A B200's "
+    "default kernels pad the rest. On SM120 and DGX Spark an expert's width on each rank must be a multiple of 64, and "
+    "Marlin has limits of its own.",
     hint="Use one of the sizes that work, or deal the experts out whole with expert parallelism (`:ep`).",
 )
 
@@ -32,6 +34,7 @@ class MatrixShape(NamedTuple):
     is_split: bool  # along its inputs
     algorithm: str
     layer: LayerTraits
+    tiled: TiledSide | None
 
 
 class Ranks(NamedTuple):
@@ -78,10 +81,10 @@ def _matrices(context: StructureContext) -> dict[MatrixShape, list[str]]:
         role = context.roles[weight.name]
         is_split = role.leaf in SPLIT_ALONG_INPUTS
         if weight.format is not Format.PLAIN and context.in_decoder(role) and (is_split or not role.is_routed):
-            scheme = context.schemes.scheme_of(weight.name)
+            scheme, tiled = context.schemes.scheme_of(weight.name), tiled_side(context, weight, along_inputs=is_split)
             outputs, inputs = weight.shape[-2:]
             matrix = MatrixShape(
-                outputs, inputs, is_split, scheme.algorithm if scheme else "", context.layer_of(weight)
+                outputs, inputs, is_split, scheme.algorithm if scheme else "", context.layer_of(weight), tiled
             )
             matrices.setdefault(matrix, []).append(weight.name)
     return matrices
@@ -109,7 +112,10 @@ def _misfits(context: StructureContext, matrices: dict[MatrixShape, list[str]], 
 
 def _misfit(matrix: MatrixShape, ranks: Ranks) -> str:
     layer, title = matrix.layer, ranks.engine.title
-    size = ranks.size if matrix.is_split and not (layer.is_experts and ranks.ep) else 1
+    sharing = 1 if layer.is_experts and ranks.ep else ranks.size
+    if matrix.tiled:
+        return matrix.tiled.misfit(sharing)
+    size = sharing if matrix.is_split else 1
     share = f"has {matrix.inputs / size:g} of its {matrix.inputs} inputs on each rank, which is no multiple of"
     if layer.dialect and matrix.inputs % (size * BLOCK):
         return f"{share} {BLOCK}"
