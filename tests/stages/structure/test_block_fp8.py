@@ -35,7 +35,7 @@ def test_an_experts_tile_may_be_cut_no_finer_than_32(width, works, tmp_path):
 
 
 @pytest.mark.parametrize(("heights", "is_fault"), [([128, 64] * 2, False), ([128] * 3, False), ([96] * 4, True)])
-def test_keys_whose_tiles_start_afresh_at_each_head_are_decoded_so(heights, is_fault, tmp_path):
+def test_keys_whose_tiles_start_afresh_at_each_head_are_decoded_so(heights, is_fault, device, tmp_path):
     model = block_fp8.write(tmp_path / "model", "fp8", head_dim=192)
     source = block_fp8.save_family("qwen3", tmp_path / "source", **block_fp8.SIZES | {"head_dim": 192})
     values = load_file(source / "model.safetensors")[f"{KEYS}.weight"].float()
@@ -44,5 +44,5 @@ def test_keys_whose_tiles_start_afresh_at_each_head_are_decoded_so(heights, is_f
     keys = {f"{KEYS}.weight": codes.to(torch.float8_e4m3fn), f"{KEYS}.weight_scale_inv": scales.repeat(1, 2)}
     save_file(load_file(model / "model.safetensors") | keys, model / "model.safetensors", {"format": "pt"})
 
-    report = check(str(model), Settings(source=str(source), device="cpu"))
+    report = check(str(model), Settings(source=str(source), device=device))
     assert {name for finding in errors(report) for name in finding.tensors} == ({KEYS} if is_fault else set())
