@@ -11,7 +11,7 @@ from layerproof.formats.weight import Format, Weight
 
 
 def settle_head_tiles(weights: dict[str, Weight], config: Mapping[str, Any]) -> None:
-    """Gives `row_tiles` to the keys that have just so many scales, where even tiles would have fewer."""
+    """Gives `row_tiles` to each k_proj whose rows of scales can be counted out head by head."""
     tile, head = fp8_tile(quantization_config(config)), config.get("head_dim")
     if tile is None or type(head) is not int or head < (height := tile[0]) or head % height == 0:
         return

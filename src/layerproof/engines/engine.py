@@ -95,6 +95,7 @@ class Engine:
     refuses_stray: Callable[[str, str], bool] = lambda tensor, model_type: False
     # The keys and values that it needs, and does not find, in the config of a model whose routers have a bias.
     routing_keys_lacking: Callable[[Mapping[str, Any]], Mapping[str, str]] = lambda config: {}
+    renames_fp8_scales: frozenset[str] = frozenset()  # outer model types whose weight_scale_inv may be a whole tensor's
     own_configs: frozenset[str] = frozenset()  # model types whose config it does not leave to transformers' class
     unties_stored_head: bool = False  # it uses a stored lm_head even if the config ties it to the embedding
     loads_nvfp4: Mapping[Dialect, bool] = field(default_factory=dict)  # of a dialect that is left out, it is not known
@@ -104,6 +105,8 @@ class Engine:
     # Its kernels.
     expert_limits: Callable[[Gpu, LayerTraits], ExpertLimits] = lambda gpu, layer: ExpertLimits()
     input_multiples: Mapping[str, int] = field(default_factory=dict)  # of a linear layer on each rank, by quant_algo
+    # Whether it is known to share out a shared expert of this model_type, and neither to pad nor to copy it.
+    cuts_shared_experts: Callable[[str], bool] = lambda model_type: False
     needs_an_expert_per_rank: frozenset[str] = frozenset()  # model types
     # What becomes of the global scales of a fused group, if they differ.
     unequal_scales: Callable[[Gpu, LayerTraits], Literal["merged", "kept", "refused"]] = lambda gpu, layer: "merged"

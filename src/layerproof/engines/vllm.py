@@ -191,8 +191,7 @@ def _routing_keys_lacking(config: Mapping[str, Any]) -> dict[str, str]:
 
 def _refuses_stray(tensor: str, model_type: str) -> bool:
     is_dropped = model_type in ("cohere", "cohere2") and "_quantizer." in tensor
-    is_renamed = model_type.startswith(("mistral", "ministral")) and tensor.endswith(".weight_scale_inv")
-    return not (is_dropped or is_renamed or LET_THROUGH.search(tensor))
+    return not (is_dropped or LET_THROUGH.search(tensor))
 
 
 def _expert_limits(gpu: Gpu, layer: LayerTraits) -> ExpertLimits:
@@ -223,6 +222,7 @@ VLLM = Engine(
     needs_no_architectures=frozenset({"gemma2"}),  # it takes Gemma2Model to mean Gemma2ForCausalLM
     refuses_stray=_refuses_stray,
     routing_keys_lacking=_routing_keys_lacking,
+    renames_fp8_scales=frozenset({"mistral3"}),
     own_configs=OWN_CONFIGS,
     unties_stored_head=True,
     loads_nvfp4={
@@ -235,5 +235,6 @@ VLLM = Engine(
     rotates_at=("input", "output"),
     expert_limits=_expert_limits,
     input_multiples={"FP8_PB_WO": 128},
+    cuts_shared_experts=lambda model_type: not model_type.startswith("deepseek_v4"),
     needs_an_expert_per_rank=NEED_AN_EXPERT_PER_RANK,
 )

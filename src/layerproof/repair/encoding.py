@@ -62,16 +62,17 @@ def as_fp8(draft: Draft, matrix: Weight, rows: tuple[Rows, ...]) -> Edits:
     assert data and stored and tile
     if stored.dtype not in WIDE_FLOATS:
         raise CannotMendError("layerproof does not quantise to MXFP8.")
-    if matrix.row_tiles:
-        raise CannotMendError("layerproof does not write FP8 whose tiles start afresh at each head.")
     amax_of(draft, rows)
     (height, width), largest = tile, torch.finfo(torch_dtype(data)).max
-    amax = _tile_maxima(reduced(draft, rows, lambda values: _tile_maxima(values.abs(), width)).T, height).T
+    by_row = reduced(draft, rows, lambda values: _tile_maxima(values.abs(), width))
+    tiles = by_row.split(list(matrix.row_tiles) or height)
+    amax = torch.stack([each.amax(0) for each in tiles])
+    tile_of_row = torch.repeat_interleave(torch.tensor([len(each) for each in tiles]))
     scales = (amax / largest).to(torch_dtype(stored))
     scales = scales.masked_fill(scales == 0, 1)
 
     def codes(values: torch.Tensor, start: int) -> torch.Tensor:
-        of_rows = scales.float()[torch.arange(start, start + len(values)) // height]
+        of_rows = scales.float()[tile_of_row[start : start + len(values)]]
         scaled = values / of_rows.repeat_interleave(width, 1)[:, : values.shape[1]]
         return scaled.clamp(-largest, largest).to(torch_dtype(data))
 

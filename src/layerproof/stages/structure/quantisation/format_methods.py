@@ -45,24 +45,24 @@ def _undeclared_tiles(declaration: Declaration, quantised: list[Weight]) -> Find
     cases = []
     for weight in quantised if declaration.is_fp8_by_tensor else ():
         if weight.scales and weight.scales.numel > 1 and not (weight.is_stack or weight.defect):
-            detail = f"has scales of {list(weight.scales.shape)}, but {declaration.file} has no weight_block_size"
+            detail = (
+                f"has scales of {list(weight.scales.shape)}, but {declaration.file} has no usable weight_block_size"
+            )
             cases.append(Violation(weight.name, detail))
     yield from FORMAT_MISMATCH.over(cases)
 
 
 def _unused_scales(context: StructureContext, declaration: Declaration, quantised: list[Weight]) -> Findings:
-    unused = {}
-    for weight in quantised:
-        if weight.input_scale and declaration.activation_scheme == "dynamic":
-            unused[weight.input_scale.name] = "is an input scale under a dynamic activation_scheme"
-        if (
-            (scale := weight.scales)
-            and declaration.is_fp8_by_tensor
-            and scale.numel == 1
-            and scale.name.endswith("_inv")
-        ):
-            unused[scale.name] = "is named as a tile's scale, with no weight_block_size"
+    inputs = [weight.input_scale.name for weight in quantised if weight.input_scale]
+    single = (weight.scales.name for weight in quantised if weight.scales and weight.scales.numel == 1)
+    misnamed = [name for name in single if name.endswith("_inv")]
+    outer_type = str(context.checkpoint.config.get("model_type"))
     for engine in context.engines:
+        unused: dict[str, str] = {}
+        if declaration.activation_scheme == "dynamic":
+            unused |= dict.fromkeys(inputs, "is an input scale under a dynamic activation_scheme")
+        if declaration.is_fp8_by_tensor and outer_type not in engine.renames_fp8_scales:
+            unused |= dict.fromkeys(misnamed, "is a whole tensor's scale with the name of a tile's")
         refused = (name for name in unused if engine.refuses_stray(name, context.schemes.modules.model_type))
         cases = (Violation(name, f"{unused[name]}, so {engine.title} does not load") for name in refused)
         yield from STRAY_TENSOR.over(cases, severity=context.engine_severity)

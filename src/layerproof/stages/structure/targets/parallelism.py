@@ -24,6 +24,7 @@ TENSOR_PARALLEL_MISFIT = Rule(
     "Marlin has limits of its own.",
     hint="Use one of the sizes that work, or deal the experts out whole with expert parallelism (`:ep`).",
 )
+NONE_WORKS = "Leave these weights unquantised, or quantise them in another format, or choose another engine or GPU."
 
 
 class MatrixShape(NamedTuple):
@@ -58,9 +59,11 @@ def tensor_parallelism(context: StructureContext) -> Findings:
         where = f"At tp{target.tp}{' with expert parallelism' * target.ep} on {target.gpu}"
         if (fault := f"{where}, {misfits[0].tensor} {misfits[0].detail}.") not in told:
             told.add(fault)
-            working = (size for size in SIZES if not any(_misfits(context, matrices, ranks._replace(size=size))))
+            working = [size for size in SIZES if not any(_misfits(context, matrices, ranks._replace(size=size)))]
             message = f"{fault} Sizes that work: {', '.join(map(str, working)) or 'none'}."
-            yield TENSOR_PARALLEL_MISFIT.at(message, [case.tensor for case in misfits])
+            yield TENSOR_PARALLEL_MISFIT.at(
+                message, [case.tensor for case in misfits], hint=None if working else NONE_WORKS
+            )
 
 
 def working_sizes(context: StructureContext) -> dict[str, list[int]]:
@@ -114,7 +117,7 @@ def _misfit(matrix: MatrixShape, ranks: Ranks) -> str:
     layer, title = matrix.layer, ranks.engine.title
     sharing = 1 if layer.is_experts and ranks.ep else ranks.size
     if matrix.tiled:
-        return matrix.tiled.misfit(sharing)
+        return matrix.tiled.misfit(ranks.engine, sharing)
     size = sharing if matrix.is_split else 1
     share = f"has {matrix.inputs / size:g} of its {matrix.inputs} inputs on each rank, which is no multiple of"
     if layer.dialect and matrix.inputs % (size * BLOCK):
