@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from layerproof.checkpoint.opening import open_folder
@@ -146,6 +146,8 @@ def test_the_stage_runs_in_the_worker(device):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_other_families_stream_as_transformers_runs_them(family, tmp_path, device, full_loads):
+    if family == "sarvam_moe" and family not in CONFIG_MAPPING:
+        pytest.skip("this release of transformers has no Sarvam MoE")
     folder = random_model(tmp_path, family, **FAMILIES[family])
     assert_exact(generation_of(folder, device))
     assert len(full_loads) == 1
