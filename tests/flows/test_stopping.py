@@ -36,6 +36,8 @@ main()
 """
 # Ends its task once Python has begun to exit, and holds the exit until that task has logged its state.
 OUTLAST_THE_COMMAND = "atexit.register(threading.current_thread().join, 60); threading.main_thread().join(); 1 / 0"
+# Python ends a daemon thread that asks for the GIL during its teardown, and native code then aborts the process.
+STAY_IN_NATIVE_CODE = "import torch; [torch.ones(256, 256).cos().sum().item() for _ in range(10**9)]"
 
 
 @pytest.fixture
@@ -107,8 +109,9 @@ def test_a_run_stops_in_a_stalled_download(stop, fake_hub, monkeypatch, cause):
         ("shard.run", "raise TransientError", signal.SIGTERM),
         ("projections.runner.measure_layer", "raise TransientError", signal.SIGINT),
         ("shard.run", OUTLAST_THE_COMMAND, signal.SIGINT),
+        ("shard.run", STAY_IN_NATIVE_CODE, signal.SIGINT),
     ],
-    ids=["blocked", "stage's retry", "layer's retry", "ends at exit"],
+    ids=["blocked", "stage's retry", "layer's retry", "ends at exit", "in native code"],
 )
 def test_a_run_stops_while_a_task_waits(stop_at, target, action, cause):
     stop_at(target, action, cause)

@@ -1,11 +1,14 @@
 """Registers the commands, and maps errors to exit codes."""
 
+import atexit
 import gc
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
@@ -52,6 +55,7 @@ app = App(
     version=__version__,
     default_parameter=Parameter(negative=(), show_default=lambda default: default or None),
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 for place, (title, commands) in enumerate(COMMANDS.items()):
     group = Group(title, sort_key=place)
@@ -98,4 +102,17 @@ def main() -> None:
     with infrequent_gc():
         code = run()
         gc.freeze()  # or Python would look through all that the run made, on its way out
+    if code in (EXIT_INTERRUPTED, EXIT_CODES["incomplete"]):
+        _exit_without_teardown(code)
     sys.exit(code)
+
+
+def _exit_without_teardown(code: int) -> NoReturn:
+    """A stopped run leaves tasks behind in threads. Python's teardown aborts if one of them is inside torch."""
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code)
